@@ -1,0 +1,32 @@
+PYTHON ?= python3
+EXTRAS ?= dev
+BIN := .venv/bin
+
+.PHONY: quickstart test lint
+
+quickstart: .venv/installed
+	$(BIN)/python -m experiments.train --recipe=quickstart --workdir=runs/quickstart
+	@echo "Synthetic test sentences, and their translations:"
+	@head -n 5 runs/quickstart/test.source.txt > runs/quickstart/examples.txt
+	@$(BIN)/python -m experiments.translate --model_dir=runs/quickstart \
+		--input=runs/quickstart/examples.txt --output=runs/quickstart/examples.out
+	@paste -d '\n' runs/quickstart/examples.txt runs/quickstart/examples.out
+
+test: .venv/installed-$(EXTRAS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/installed-$(EXTRAS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@ .venv/installed

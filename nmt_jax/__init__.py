@@ -1,0 +1,19 @@
+"""Recurrent neural machine translation in JAX: the CS224n model and GNMT."""
+
+from typing import TYPE_CHECKING, Any
+
+from nmt_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from nmt_jax.translator import Translation, Translator
+
+__all__ = ["Translation", "Translator", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `nmt_jax.models` and `nmt_jax.data` load only what they need.
+    if name in __all__:
+        from nmt_jax import translator
+
+        return getattr(translator, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
