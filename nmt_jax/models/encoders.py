@@ -1,0 +1,66 @@
+"""Encoders: batch-major vectors and a mask in, vectors and final states out."""
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Bool, Float
+
+from nmt_jax.models.cells import LSTM, Cell, State
+from nmt_jax.models.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.linear import Layer
+
+FIRST_RESIDUAL_LAYER = 3
+
+
+def layer_output(depth: int, residual: bool, below: Array, output: Array) -> Array:
+    """x^l = m^l + x^{l-1} from layer 3 of a residual stack (GNMT section 3.1), else just m^l."""
+    return output + below if residual and depth >= FIRST_RESIDUAL_LAYER else output
+
+
+class BidirectionalLayer(Layer):
+    """A forward and a backward cell of `size` units each, with outputs and states concatenated."""
+
+    size: int
+    cell: type[Cell] = LSTM
+
+    @nn.compact
+    def __call__(
+        self, inputs: Float[Array, "batch time input"], mask: Bool[Array, "batch time"]
+    ) -> tuple[Float[Array, "batch time 2*size"], State]:
+        sizes = inputs.shape[-1], self.size
+        forward, last = self.sublayer(self.cell, "forward", *sizes)(inputs, mask)
+        backward, first = self.sublayer(self.cell, "backward", *sizes)(inputs, mask, reverse=True)
+        state = tuple(jnp.concatenate(pair, axis=-1) for pair in zip(last, first, strict=True))
+        return jnp.concatenate([forward, backward], axis=-1), state
+
+
+class Encoder(Layer):
+    """A bi-directional layer, with `layers - 1` left-to-right layers above it (GNMT section 3.2).
+
+    One layer is the course's encoder, and gives vectors of `2 * size`; more give vectors of
+    `size`. Outputs at padding are zero. The state returned is the top layer's final one.
+    """
+
+    size: int
+    layers: int = 1
+    residual: bool = True
+    cell: type[Cell] = LSTM
+
+    @property
+    def output_size(self) -> int:
+        return 2 * self.size if self.layers == 1 else self.size
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs: Float[Array, "batch time input"],
+        mask: Bool[Array, "batch time"],
+        *,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> tuple[Float[Array, "batch time output"], State]:
+        x, state = self.sublayer(BidirectionalLayer, "layer_1", self.size, self.cell)(inputs, mask)
+        for depth in range(2, self.layers + 1):
+            name = f"layer_{depth}"
+            layer = self.sublayer(self.cell, name, x.shape[-1], self.size)
+            m, state = layer(dropout(x, name), mask)
+            x = layer_output(depth, self.residual, x, m)
+        return x, state

@@ -1,0 +1,171 @@
+"""Google's NMT system (Wu et al. 2016, section 3), and the GNMT v2 wiring of NVIDIA and MLPerf.
+
+The two differ only in the bottom decoder layer and its attention.
+"""
+
+import abc
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from nmt_jax.errors import UserError
+from nmt_jax.models.attention import Attention, Memory, Scores
+from nmt_jax.models.cells import Cell
+from nmt_jax.models.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.encoders import layer_output
+from nmt_jax.models.linear import Layer
+from nmt_jax.models.scan import masked_scan
+from nmt_jax.models.seq2seq import (
+    Decoded,
+    Mask,
+    ModelConfig,
+    Seq2Seq,
+    Tokens,
+    register_architecture,
+)
+
+Sequences = Float[Array, "batch time _"]
+
+
+class BottomLayer(Layer, abc.ABC):
+    """The first decoder layer together with the attention that it queries."""
+
+    config: ModelConfig
+    memory_size: int
+    cell_class: type[Cell]
+    attention_class: type[Attention]
+
+    def setup(self) -> None:
+        config, size = self.config, self.config.hidden_size
+        self.cell = self.sublayer(self.cell_class, "cell", config.embed_size, size)
+        sizes = size, self.memory_size, config.attention_size or size
+        self.attention = self.sublayer(self.attention_class, "attention", *sizes)
+
+    def zero_state(self, batch_size: int) -> PyTree:
+        return self.cell.zero_state(batch_size)
+
+    @abc.abstractmethod
+    def __call__(
+        self, state: PyTree, inputs: Sequences, memory: Memory
+    ) -> tuple[PyTree, tuple[Sequences, Sequences, Scores]]:
+        """The next state, with the outputs q, the contexts a and the attention distributions."""
+
+
+class FeedbackBottom(BottomLayer):
+    """The paper's: a_i = attention(q_{i-1}), then q_i = LSTM([y_{i-1} ; a_i]), step by step."""
+
+    def setup(self) -> None:
+        super().setup()
+        # The LSTM's input matrix is split in two, so that y's half can be applied before the scan.
+        gates = self.cell_class.gates * self.config.hidden_size
+        self.feed = self.linear("feed", self.memory_size, gates)
+
+    def zero_state(self, batch_size: int) -> PyTree:
+        return super().zero_state(batch_size), jnp.zeros((batch_size, self.config.hidden_size))
+
+    def __call__(
+        self, state: PyTree, inputs: Sequences, memory: Memory
+    ) -> tuple[PyTree, tuple[Sequences, Sequences, Scores]]:
+        def step(weights: PyTree, carry: PyTree, projected: Array) -> PyTree:
+            cell, feed, attention, memory = weights
+            state, previous_q = carry
+            a, p = self.attention_class.attend(attention, previous_q[:, None], memory)
+            state, q = self.cell_class.step(cell, state, projected + feed(a[:, 0]))
+            return (state, q), (q, a[:, 0], p[:, 0])
+
+        weights = self.cell.weights, self.feed, self.attention.weights, memory
+        return masked_scan(step, weights, state, self.cell.project(inputs), remat=self.remat)
+
+
+class FeedForwardBottom(BottomLayer):
+    """GNMT v2's: q_i = LSTM(y_{i-1}), then a_i = attention(q_i), each over whole sequences."""
+
+    def __call__(
+        self, state: PyTree, inputs: Sequences, memory: Memory
+    ) -> tuple[PyTree, tuple[Sequences, Sequences, Scores]]:
+        q, state = self.cell(inputs, state=state)
+        a, p = self.attention_class.attend(self.attention.weights, q, memory)
+        return state, (q, a, p)
+
+
+class Decoder(Layer):
+    """A bottom layer that attends, below layers that each read the context and run on their own."""
+
+    config: ModelConfig
+    layers: int
+    memory_size: int
+    bottom_class: type[BottomLayer]
+    cell_class: type[Cell]
+    attention_class: type[Attention]
+
+    def setup(self) -> None:
+        size, parts = self.config.hidden_size, (self.cell_class, self.attention_class)
+        self.bottom = self.sublayer(
+            self.bottom_class, "layer_1", self.config, self.memory_size, *parts
+        )
+        self.upper = [
+            self.sublayer(self.cell_class, f"layer_{depth}", size + self.memory_size, size)
+            for depth in range(2, self.layers + 1)
+        ]
+
+    def zero_state(self, batch_size: int) -> PyTree:
+        return tuple(layer.zero_state(batch_size) for layer in (self.bottom, *self.upper))
+
+    def __call__(
+        self, states: PyTree, inputs: Sequences, memory: Memory, dropout: Dropout
+    ) -> Decoded:
+        state, (x, context, attention) = self.bottom(states[0], dropout(inputs, "layer_1"), memory)
+        new_states = [state]
+        for depth, layer in enumerate(self.upper, start=2):
+            inputs = jnp.concatenate([x, context], axis=-1)
+            m, state = layer(dropout(inputs, f"layer_{depth}"), state=states[depth - 1])
+            x = layer_output(depth, self.config.residual, x, m)
+            new_states.append(state)
+        return dropout(x, "softmax"), attention, tuple(new_states)
+
+
+@register_architecture("gnmt")
+class GNMT(Seq2Seq):
+    """Figure 1 of the paper. Decoder states start at zero, so all it knows comes by attention."""
+
+    default_layers = 3
+    default_attention = "additive"
+    bottom_class: ClassVar[type[BottomLayer]] = FeedbackBottom
+
+    def setup(self) -> None:
+        super().setup()
+        sizes = self.depths(self.config)[1], self.encoder.output_size
+        parts = self.bottom_class, self.cell_class, self.attention_class
+        self.decoder = self.sublayer(Decoder, "decoder", self.config, *sizes, *parts)
+
+    def encode(
+        self, source: Tokens, mask: Mask, *, dropout: Dropout = NO_DROPOUT
+    ) -> tuple[Memory, PyTree]:
+        inputs = dropout(self.embed_source(source), "layer_1")
+        values, _ = self.encoder(inputs, mask, dropout=dropout)
+        memory = self.decoder.bottom.attention.remember(values, mask)
+        return memory, self.decoder.zero_state(len(source))
+
+    def decode(
+        self, memory: Memory, state: PyTree, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> Decoded:
+        return self.decoder(state, self.embed_target(tokens), memory, dropout)
+
+
+@register_architecture("gnmt_v2")
+class GNMTv2(GNMT):
+    """GNMT with no feedback from attention, so that no loop holds more than one cell."""
+
+    default_attention = "normalized"
+    bottom_class = FeedForwardBottom
+
+    @classmethod
+    def depths(cls, config: ModelConfig) -> tuple[int, int]:
+        layers, decoder_layers = super().depths(config)
+        if decoder_layers < 2:
+            raise UserError(
+                "gnmt_v2 needs at least 2 decoder layers, because its first never sees the "
+                "source. Raise --model.layers or --model.decoder_layers."
+            )
+        return layers, decoder_layers

@@ -1,0 +1,179 @@
+"""What all architectures share: settings, embeddings, the output layer and initial weights."""
+
+import abc
+import dataclasses
+import zlib
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.errors import UserError
+from nmt_jax.models.attention import ATTENTIONS, Memory
+from nmt_jax.models.cells import CELLS
+from nmt_jax.models.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.encoders import Encoder
+from nmt_jax.models.linear import Layer, Linear
+from nmt_jax.registry import Registry
+
+Tokens = Int[Array, "batch time"]
+Mask = Bool[Array, "batch time"]
+Decoded = tuple[Float[Array, "batch time hidden"], Float[Array, "batch time source"], PyTree]
+Variables = dict[str, Any]
+
+_SIZE = {"at_least": 1, "at_most": 16384}
+_DEPTH = {"at_least": 1, "at_most": 64}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Settings):
+    """The network."""
+
+    architecture: str = setting("cs224n", "The wiring: cs224n, gnmt or gnmt_v2.")
+    embed_size: int = setting(256, "Width of the embeddings.", **_SIZE)
+    hidden_size: int = setting(256, "Units in each recurrent layer and direction.", **_SIZE)
+    layers: int | None = setting(
+        None, "Depth of the encoder. Unset: 1 for cs224n, 3 for gnmt and gnmt_v2.", **_DEPTH
+    )
+    decoder_layers: int | None = setting(
+        None, "Depth of the decoder. Unset: the encoder's.", **_DEPTH
+    )
+    residual: bool = setting(True, "Add each layer's input to its output, from layer 3 up.")
+    cell: str = setting("lstm", "The recurrent cell: lstm, or one that you register.")
+    attention: str | None = setting(
+        None, "multiplicative, additive or normalized. Unset: the architecture's own."
+    )
+    attention_size: int | None = setting(
+        None, "Hidden units of additive and normalized attention. Unset: hidden_size.", **_SIZE
+    )
+    share_embeddings: bool = setting(
+        True, "One embedding for source and target, if they have one vocabulary."
+    )
+    tie_embeddings: bool = setting(True, "Use the target embedding as the output layer too.")
+    dropout: float = setting(0.2, "Share of units dropped in training.", at_least=0, below=1)
+    init_range: float | None = setting(
+        None,
+        "Draw every weight from U(-x, x), as the papers do. Unset: scale each by its fan-in.",
+        above=0,
+    )
+
+
+class Seq2Seq(Layer, abc.ABC):
+    """Base of architectures. A subclass adds a decoder in `setup`, then `encode` and `decode`."""
+
+    config: ModelConfig
+    source_vocab_size: int
+    target_vocab_size: int
+
+    default_layers: ClassVar[int]
+    default_attention: ClassVar[str]
+
+    def setup(self) -> None:
+        config, size = self.config, self.config.embed_size
+        # Tied embeddings start small enough to be an output layer, and are scaled up as inputs.
+        self.input_scale = size**0.5 if config.tie_embeddings else 1.0
+        initializer = nn.initializers.normal(1 / self.input_scale)
+        self.target_table = self.param(
+            "target_embedding", initializer, (self.target_vocab_size, size)
+        )
+        self.source_table = (
+            self.target_table
+            if config.share_embeddings
+            else self.param("source_embedding", initializer, (self.source_vocab_size, size))
+        )
+        self.output_layers = self._make_output_layers()
+        self.cell_class = CELLS[config.cell]
+        self.attention_class = ATTENTIONS[config.attention or self.default_attention]
+        layers = self.depths(config)[0]
+        self.encoder = self.sublayer(
+            Encoder, "encoder", config.hidden_size, layers, config.residual, self.cell_class
+        )
+
+    def _make_output_layers(self) -> tuple[Linear, ...]:
+        hidden_size, embed_size = self.config.hidden_size, self.config.embed_size
+        if not self.config.tie_embeddings:
+            return (self.linear("softmax", hidden_size, self.target_vocab_size),)
+        softmax = Linear(self.target_table.astype(self.dtype).T)
+        if hidden_size == embed_size:
+            return (softmax,)
+        return self.linear("bottleneck", hidden_size, embed_size), softmax
+
+    @classmethod
+    def depths(cls, config: ModelConfig) -> tuple[int, int]:
+        """The numbers of encoder and decoder layers."""
+        layers = config.layers or cls.default_layers
+        return layers, config.decoder_layers or layers
+
+    @abc.abstractmethod
+    def encode(
+        self, source: Tokens, mask: Mask, *, dropout: Dropout = NO_DROPOUT
+    ) -> tuple[Memory, PyTree]:
+        """The memory that attention reads, and the decoder's first state."""
+
+    @abc.abstractmethod
+    def decode(
+        self, memory: Memory, state: PyTree, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> Decoded:
+        """Reads any number of target tokens. Returns features, attention and the next state."""
+
+    def embed_source(self, tokens: Tokens) -> Float[Array, "batch time embed"]:
+        return jnp.asarray(self.source_table)[tokens] * self.input_scale
+
+    def embed_target(self, tokens: Tokens) -> Float[Array, "batch time embed"]:
+        return jnp.asarray(self.target_table)[tokens] * self.input_scale
+
+    def logits(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        for layer in self.output_layers:
+            features = layer(features)
+        return features
+
+    def log_probs(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        """The distribution of the next token."""
+        return jax.nn.log_softmax(self.logits(features))
+
+    def token_losses(
+        self, features: Float[Array, "batch time hidden"], targets: Tokens, smoothing: float = 0.0
+    ) -> tuple[Float[Array, "batch time"], Float[Array, "batch time"]]:
+        """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
+        logits = self.logits(features)
+        normalizer = jax.nn.logsumexp(logits, axis=-1)
+        # A comparison fuses with the rest of the gradient; a gather would need a scatter there.
+        is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
+        nll = normalizer - jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
+        uniform = normalizer - jnp.mean(logits, axis=-1)
+        return (1 - smoothing) * nll + smoothing * uniform, nll
+
+    def __call__(
+        self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> Float[Array, "batch time hidden"]:
+        """Teacher forcing: the features that predict the successor of each of `tokens`."""
+        memory, state = self.encode(source, mask, dropout=dropout.within("encoder"))
+        return self.decode(memory, state, tokens, dropout=dropout.within("decoder"))[0]
+
+
+ARCHITECTURES: Registry[Seq2Seq] = Registry("architecture")
+register_architecture = ARCHITECTURES.register
+
+
+def build_model(config: ModelConfig, source_vocab_size: int, target_vocab_size: int) -> Seq2Seq:
+    """The Flax module that `config` describes."""
+    if config.share_embeddings and source_vocab_size != target_vocab_size:
+        raise UserError("share_embeddings needs one vocabulary for both sides.")
+    return ARCHITECTURES[config.architecture](config, source_vocab_size, target_vocab_size)
+
+
+def initialize(model: Seq2Seq, key: Array) -> Variables:
+    """Initial weights. Each depends on the key and on its own path alone."""
+    tokens = jnp.zeros((1, 1), jnp.int32)
+    variables = dict(model.init(key, tokens, tokens == 0, tokens))
+    if (bound := model.config.init_range) is not None:
+
+        def uniform(path: Any, weight: Array) -> Array:
+            own_key = jax.random.fold_in(key, zlib.crc32(jax.tree_util.keystr(path).encode()))
+            return jax.random.uniform(own_key, weight.shape, minval=-bound, maxval=bound)
+
+        variables["params"] = jax.tree.map_with_path(uniform, variables["params"])
+    return variables
