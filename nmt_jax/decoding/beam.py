@@ -1,0 +1,137 @@
+"""Beam search for one sentence (Wu et al. 2016, section 7). Batch it with `jax.vmap`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from nmt_jax.decoding.penalties import cp, lp
+from nmt_jax.decoding.protocol import (
+    Hypotheses,
+    Step,
+    append,
+    attended_length,
+    empty_hypotheses,
+    replicate,
+)
+
+
+class _Search(NamedTuple):
+    time: Int[Array, ""]
+    live: Hypotheses
+    last_tokens: Int[Array, " beam"]
+    states: PyTree
+    coverage: Float[Array, "beam source"]
+    finished: Hypotheses  # The best first.
+
+
+def beam_search(
+    step: Step,
+    state: PyTree,
+    *,
+    bos_id: int,
+    eos_id: int,
+    beam_size: int,
+    max_length: int,
+    nbest: int | None = None,
+    length_cap: ArrayLike | None = None,
+    length_penalty: ArrayLike = 0.0,
+    coverage_penalty: ArrayLike = 0.0,
+    source_mask: Bool[Array, " source"] | None = None,
+    prune_margin: ArrayLike = jnp.inf,
+    shrinking: bool = False,
+    keep_attention: bool = False,
+) -> Hypotheses:
+    """The `nbest` best outputs (default: `beam_size`), the best first.
+
+    Each step keeps the `beam_size` most probable extensions, and those that end in EOS leave the
+    beam. The search stops when no live hypothesis can still enter the `nbest`. Hypotheses that
+    were cut off are returned only if none finished.
+
+    Args:
+        max_length: The size of the output arrays, and the most tokens in an output, EOS included.
+        length_cap: A lower limit for this sentence, which may be traced.
+        length_penalty: The paper's alpha, at least 0.
+        coverage_penalty: The paper's beta, at least 0. It needs a `step` that returns attention.
+        source_mask: The source positions that the coverage penalty counts. Default: all.
+        prune_margin: The margin of both pruning rules, which the paper calls `beamsize`.
+        shrinking: CS224n's rule: each finished hypothesis narrows the beam by one.
+    """
+    nbest = min(nbest or beam_size, beam_size)
+    cap = max_length if length_cap is None else jnp.minimum(length_cap, max_length)
+    source_length = attended_length(step, state)
+    mask = jnp.ones(source_length or 0, bool) if source_mask is None else source_mask
+
+    def can_improve(search: _Search) -> Array:
+        # Log-probabilities only fall, lp is largest at the cap, and cp is never positive.
+        reachable = search.live.log_probs.max() / lp(cap, length_penalty)
+        return (search.time < cap) & (reachable > search.finished.scores[nbest - 1])
+
+    def advance(search: _Search) -> _Search:
+        local, attention, states = jax.vmap(step)(search.states, search.last_tokens)
+        log_probs, parents, tokens = _extend(search.live.log_probs, local, prune_margin)
+        if shrinking:
+            room = beam_size - search.finished.finished.sum()
+            log_probs = jnp.where(jnp.arange(beam_size) < room, log_probs, -jnp.inf)
+
+        kept = search.live, states, search.coverage, attention
+        extended, states, coverage, attention = _take(kept, parents)
+        scores = log_probs / lp(search.time + 1, length_penalty)
+        if attention is not None:
+            coverage += attention
+            scores += cp(coverage, mask, coverage_penalty)
+        extended = append(extended, search.time, tokens, attention)
+        extended = extended._replace(log_probs=log_probs, scores=scores, finished=tokens == eos_id)
+
+        finished = _best(beam_size, search.finished, _only(extended.finished, extended))
+        floor = finished.scores[0] - prune_margin  # The second pruning rule.
+        live = _only(~extended.finished & (scores >= floor), extended)
+        finished = _only(finished.scores >= floor, finished)
+        return _Search(search.time + 1, live, tokens, states, coverage, finished)
+
+    empty = empty_hypotheses(beam_size, max_length, source_length, keep_attention)
+    start = _Search(
+        time=jnp.int32(0),
+        live=empty._replace(log_probs=empty.log_probs.at[0].set(0)),
+        last_tokens=jnp.full(beam_size, bos_id, jnp.int32),
+        states=replicate(state, beam_size),
+        coverage=jnp.zeros((beam_size, source_length or 0)),
+        finished=empty,
+    )
+    end = jax.lax.while_loop(can_improve, advance, start)
+    cut_off = _only(jnp.broadcast_to(~end.finished.finished[0], beam_size), end.live)
+    if shrinking:
+        cut_off = _only(jnp.arange(beam_size) == cut_off.scores.argmax(), cut_off)
+    return _best(nbest, end.finished, cut_off)
+
+
+def _extend(
+    log_probs: Float[Array, " beam"], local: Float[Array, "beam vocab"], margin: ArrayLike
+) -> tuple[Float[Array, " beam"], Int[Array, " beam"], Int[Array, " beam"]]:
+    """The most probable extensions: their log-probabilities, parents and last tokens."""
+    beam_size, vocab_size = local.shape
+    local, tokens = jax.lax.top_k(local, min(beam_size, vocab_size))
+    local = jnp.where(local >= local[:, :1] - margin, local, -jnp.inf)  # The first pruning rule.
+    log_probs, chosen = jax.lax.top_k((log_probs[:, None] + local).ravel(), beam_size)
+    return log_probs, chosen // tokens.shape[1], tokens.ravel()[chosen]
+
+
+def _take(tree: PyTree, indices: Int[Array, " n"]) -> PyTree:
+    return jax.tree.map(lambda x: x[indices], tree)
+
+
+def _only(keep: Bool[Array, " n"], hypotheses: Hypotheses) -> Hypotheses:
+    """Empties the slots outside `keep`."""
+    keep &= hypotheses.log_probs > -jnp.inf
+    return hypotheses._replace(
+        log_probs=jnp.where(keep, hypotheses.log_probs, -jnp.inf),
+        scores=jnp.where(keep, hypotheses.scores, -jnp.inf),
+        finished=keep & hypotheses.finished,
+    )
+
+
+def _best(n: int, first: Hypotheses, second: Hypotheses) -> Hypotheses:
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), first, second)
+    return _take(both, jax.lax.top_k(both.scores, n)[1])

@@ -1,0 +1,50 @@
+"""The settings of a search, which a saved model carries."""
+
+import dataclasses
+from typing import Any
+
+from nmt_jax.config import Settings, setting
+
+MAX_BEAM_SIZE = 256
+MAX_OUTPUT_LENGTH = 4096
+_SLACK = 8  # Twice a very short source is often too short for its translation.
+
+
+def _search(default: Any, help: str, **rules: Any) -> Any:
+    return setting(default, help, resumable=True, **rules)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeConfig(Settings):
+    """The search."""
+
+    beam_size: int = _search(5, "Hypotheses kept; 1 is greedy.", at_least=1, at_most=MAX_BEAM_SIZE)
+    length_penalty: float = _search(
+        0.2, "GNMT's alpha. Higher favours longer output; 0 is off.", at_least=0, at_most=10
+    )
+    coverage_penalty: float = _search(
+        0.2, "GNMT's beta. Higher punishes unattended words; 0 is off.", at_least=0, at_most=10
+    )
+    prune_margin: float | None = _search(
+        None, "Drop tokens and hypotheses this far below the best. Unset: no pruning.", above=0
+    )
+    max_length_ratio: float = _search(
+        2.0,
+        f"Output has at most this many tokens per source token, or {_SLACK} more than the source.",
+        above=0,
+        at_most=100,
+    )
+    max_length: int | None = _search(
+        None, "A fixed limit on output tokens, instead.", at_least=1, at_most=MAX_OUTPUT_LENGTH
+    )
+    shrinking: bool = _search(False, "CS224n's rule: each finished hypothesis narrows the beam.")
+    temperature: float | None = _search(
+        None, "Sample at this temperature instead of searching.", at_least=0.001, at_most=1000
+    )
+    seed: int = _search(0, "Seeds the sampling.", at_least=0, below=2**31)
+    batch_size: int = _search(64, "Sentences decoded together.", at_least=1, at_most=65536)
+
+    def length_cap(self, source_length: int) -> int:
+        """The most output tokens, EOS included, for a source of this many."""
+        relative = max(int(self.max_length_ratio * source_length), source_length + _SLACK)
+        return self.max_length or min(relative, MAX_OUTPUT_LENGTH)

@@ -1,0 +1,86 @@
+"""All that a search knows of a model, and what it returns."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+Step = Callable[
+    [PyTree, Int[Array, ""]], tuple[Float[Array, " vocab"], Float[Array, " source"] | None, PyTree]
+]
+"""`step(state, token) -> log_probs, attention, state`, for one hypothesis of one sentence.
+
+Attention may be None. Whatever stays the same during a sentence, such as the encoder's outputs,
+belongs in the function's closure, not in `state`, which is copied for every hypothesis.
+"""
+
+
+class Hypotheses(NamedTuple):
+    """The outputs for one sentence. Slots that hold none have a score of -inf.
+
+    Attributes:
+        tokens: Without BOS, with the final EOS, and zero from `lengths` on.
+        finished: False where the length cap cut a hypothesis off before its EOS.
+        focus: The most attended source position at each step, if the model attends.
+        attention: The whole distribution at each step, if it was asked for.
+    """
+
+    tokens: Int[Array, "n time"]
+    lengths: Int[Array, " n"]
+    log_probs: Float[Array, " n"]
+    scores: Float[Array, " n"]
+    finished: Bool[Array, " n"]
+    focus: Int[Array, "n time"] | None
+    attention: Float[Array, "n time source"] | None
+
+
+def empty_hypotheses(
+    n: int, max_length: int, source_length: int | None, keep_attention: bool
+) -> Hypotheses:
+    """`n` unused slots. `source_length` is None for a model without attention."""
+    tokens, nothing = jnp.zeros((n, max_length), jnp.int32), jnp.full(n, -jnp.inf, jnp.float32)
+    focus = attention = None
+    if source_length is not None:
+        focus = tokens
+        attention = jnp.zeros((n, max_length, source_length)) if keep_attention else None
+    lengths, finished = jnp.zeros(n, jnp.int32), jnp.zeros(n, bool)
+    return Hypotheses(tokens, lengths, nothing, nothing, finished, focus, attention)
+
+
+def append(
+    hypotheses: Hypotheses,
+    time: Int[Array, ""],
+    tokens: Int[Array, " n"],
+    attention: Float[Array, "n source"] | None,
+) -> Hypotheses:
+    """Writes step `time` of every hypothesis, and leaves the scores to the caller."""
+
+    def write(history: Array | None, now: Array) -> Array | None:
+        if history is None:
+            return None
+        # Under vmap this select stays one fused pass, where an indexed update becomes a scatter.
+        is_now = (jnp.arange(history.shape[1]) == time).reshape(1, -1, *[1] * (now.ndim - 1))
+        return jnp.where(is_now, now[:, None].astype(history.dtype), history)
+
+    hypotheses = hypotheses._replace(
+        tokens=write(hypotheses.tokens, tokens), lengths=hypotheses.lengths + 1
+    )
+    if attention is None:
+        return hypotheses
+    return hypotheses._replace(
+        focus=write(hypotheses.focus, attention.argmax(axis=-1)),
+        attention=write(hypotheses.attention, attention),
+    )
+
+
+def attended_length(step: Step, state: PyTree) -> int | None:
+    """The number of source positions that `step` attends to, or None if it has no attention."""
+    _, attention, _ = jax.eval_shape(step, state, jnp.int32(0))
+    return None if attention is None else attention.shape[0]
+
+
+def replicate(state: PyTree, n: int) -> PyTree:
+    """One copy of `state` for each of `n` hypotheses."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (n, *jnp.shape(x))), state)
