@@ -1,0 +1,15 @@
+"""Text, tokenizers and batches, on files and NumPy."""
+
+from nmt_jax.data.batching import Batch
+from nmt_jax.data.splits import DataConfig, load_splits
+from nmt_jax.data.tokenizers import Tokenizer, TokenizerConfig, Tokenizers, register_tokenizer
+
+__all__ = [
+    "Batch",
+    "DataConfig",
+    "Tokenizer",
+    "TokenizerConfig",
+    "Tokenizers",
+    "load_splits",
+    "register_tokenizer",
+]

@@ -1,0 +1,164 @@
+"""Batches in a bounded number of shapes, in an order that follows from a seed and an epoch."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from nmt_jax.data.corpus import Pair
+from nmt_jax.data.tokenizers.base import BOS, EOS, PAD, Tokenizers
+from nmt_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Lengths = Int[np.ndarray, "n 2"]
+
+
+class Batch(NamedTuple):
+    """Padded token ids. A target ends in EOS, and a row that is all padding counts for nothing."""
+
+    source: Int[Any, "batch source"]
+    target_input: Int[Any, "batch time"]  # BOS, then all but the last token of `target`.
+    target: Int[Any, "batch time"]
+
+
+def pad(sentences: Iterable[Sequence[int] | np.ndarray], rows: int, width: int) -> np.ndarray:
+    padded = np.full((rows, width), PAD, np.int32)
+    for row, sentence in zip(padded, sentences, strict=False):
+        row[: len(sentence)] = sentence
+    return padded
+
+
+def make_batch(
+    sources: Iterable[Any], targets: Iterable[Any], rows: int, widths: Sequence[int]
+) -> Batch:
+    """Pads sentences of ids, which have no BOS or EOS yet."""
+    target = pad(([*ids, EOS] for ids in targets), rows, widths[1])
+    target_input = np.roll(target, 1, axis=1)
+    target_input[:, 0] = BOS
+    return Batch(pad(sources, rows, widths[0]), target_input, target)
+
+
+class Sentences:
+    """Many sentences of ids in one flat array."""
+
+    def __init__(self, sentences: Sequence[Sequence[int]]) -> None:
+        self.lengths = np.fromiter(map(len, sentences), np.int64)
+        self._ends = np.cumsum(self.lengths)
+        self._ids = np.fromiter(itertools.chain.from_iterable(sentences), np.int32)
+
+    def take(self, indices: Iterable[int]) -> list[np.ndarray]:
+        return [self._ids[self._ends[i] - self.lengths[i] : self._ends[i]] for i in indices]
+
+
+def encode_pairs(
+    pairs: Sequence[Pair], tokenizers: Tokenizers, max_length: int
+) -> tuple[Sentences, Sentences]:
+    """Tokenizes training pairs, dropping those with a side that is empty or too long."""
+    whole = [pair for pair in pairs if pair.source.strip() and pair.target.strip()]
+    encoded = ((tokenizers.source.encode(s), tokenizers.target.encode(t)) for s, t in whole)
+    kept = [pair for pair in encoded if max(map(len, pair)) <= max_length]
+    report = (
+        f"Dropped {len(pairs) - len(whole)} training pairs with an empty side and "
+        f"{len(whole) - len(kept)} with more than {max_length} tokens (--data.max_length)."
+    )
+    if not kept:
+        raise UserError(f"No training pair is left. {report}")
+    logger.info("Training on %d pairs. %s", len(kept), report)
+    sources, targets = zip(*kept, strict=True)
+    return Sentences(sources), Sentences(targets)
+
+
+def choose_shapes(lengths: Lengths, most: int) -> Lengths:
+    """Up to `most` (source, target) widths that hold all `lengths`, the smallest first.
+
+    It starts from the one that holds everything, and adds the one that saves the most padding.
+    """
+    shapes = [lengths.max(axis=0)]
+    counts = np.zeros(shapes[0] + 1, np.int64)
+    np.add.at(counts, tuple(lengths.T), 1)
+    size = np.indices(counts.shape).sum(axis=0)
+    padded_size = np.full_like(counts, size.max())
+    while len(shapes) < most:
+        saving = np.zeros_like(counts)
+        for current in np.unique(padded_size):
+            would_fit = (counts * (padded_size == current)).cumsum(axis=0).cumsum(axis=1)
+            saving += would_fit * np.maximum(current - size, 0)
+        if not saving.any():
+            break
+        source, target = np.unravel_index(saving.argmax(), saving.shape)
+        shapes.append(np.array([source, target]))
+        inside = padded_size[: source + 1, : target + 1]
+        np.minimum(inside, source + target, out=inside)
+    return np.array(sorted(shapes, key=np.sum))
+
+
+class Batches:
+    """Every pair once an epoch. `get(epoch, i)` is a pure function, so two integers resume it.
+
+    A batch holds `sentences` pairs, or else as many as fit in `tokens`, but at least one. With
+    `group_by_length` false, which needs `sentences`, each batch is a uniform sample.
+    """
+
+    def __init__(
+        self,
+        sources: Sentences,
+        targets: Sentences,
+        *,
+        tokens: int | None = None,
+        sentences: int | None = None,
+        shapes: int,
+        group_by_length: bool = True,
+        seed: int = 0,
+    ) -> None:
+        self._sources, self._targets, self._seed = sources, targets, seed
+        self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
+        self._lengths = np.stack([sources.lengths, targets.lengths + 1], axis=1)
+        if group_by_length:
+            self._shapes = choose_shapes(self._lengths, shapes)
+        else:
+            groups = self._uniform_groups(np.random.default_rng(0))
+            longest = np.array([self._lengths[group].max(axis=0) for group in groups])
+            self._shapes = choose_shapes(longest, shapes)
+        self._epoch, self._plan = 0, self._make_plan(0)
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        return len(self._plan)
+
+    def get(self, epoch: int, index: int) -> Batch:
+        if epoch != self._epoch:
+            self._epoch, self._plan = epoch, self._make_plan(epoch)
+        members, rows, widths = self._plan[index]
+        return make_batch(self._sources.take(members), self._targets.take(members), rows, widths)
+
+    def _make_plan(self, epoch: int) -> list[tuple[np.ndarray, int, Any]]:
+        rng, plan = np.random.default_rng([self._seed, epoch]), []
+        if not self._grouped:
+            groups = self._uniform_groups(rng)
+            fitting = self._smallest_shape(np.array([self._lengths[g].max(axis=0) for g in groups]))
+            return [
+                (g, len(groups[0]), self._shapes[i]) for g, i in zip(groups, fitting, strict=True)
+            ]
+        buckets = self._smallest_shape(self._lengths)
+        for bucket in np.unique(buckets):
+            members, widths = (
+                rng.permutation(np.flatnonzero(buckets == bucket)),
+                self._shapes[bucket],
+            )
+            most = self._sentences or max(1, self._tokens // widths.sum())
+            # Even parts, because a small last batch would weigh as much as a full one.
+            groups = np.array_split(members, -(-len(members) // most))
+            plan += [(group, len(groups[0]), widths) for group in groups]
+        return [plan[i] for i in rng.permutation(len(plan))]
+
+    def _uniform_groups(self, rng: np.random.Generator) -> list[np.ndarray]:
+        assert self._sentences is not None
+        order = rng.permutation(len(self._lengths))
+        return np.split(order, range(self._sentences, len(order), self._sentences))
+
+    def _smallest_shape(self, lengths: Lengths) -> np.ndarray:
+        return (lengths[:, None] <= self._shapes[None]).all(axis=-1).argmax(axis=-1)

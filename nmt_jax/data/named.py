@@ -1,0 +1,84 @@
+"""The data sets that `--data.name` knows. Files live in $NMT_JAX_DATA, or in the user's cache."""
+
+import hashlib
+import logging
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from nmt_jax.data import toy
+from nmt_jax.data.corpus import Pair, Splits, hold_out, read_pairs
+from nmt_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_TATOEBA_URL = "https://storage.googleapis.com/download.tensorflow.org/data/spa-eng.zip"
+_TATOEBA_SHA256 = "6ec60e212f812ee3430f7568ea6f33b6fb080e32193c5952e8da0ee8ba45574c"  # Of spa.txt.
+_TATOEBA_HELD_OUT = 2000
+
+_MULTI30K_URL = (
+    "https://raw.githubusercontent.com/multi30k/dataset/"
+    "a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/"
+)
+_MULTI30K_SHA256 = {
+    "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
+    "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
+    "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
+    "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
+    "test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
+    "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+}
+
+
+def cache_folder() -> Path:
+    """The package's folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nmt_jax"
+
+
+def _fetch(data_set: str, url: str) -> Path:
+    root = Path(os.environ.get("NMT_JAX_DATA") or cache_folder() / "data").expanduser()
+    path = root / data_set / url.rpartition("/")[2]
+    if not path.exists():
+        import pooch
+
+        logger.info("Downloading %s", url)
+        try:
+            pooch.retrieve(url, known_hash=None, fname=path.name, path=path.parent)
+        except OSError as error:
+            raise UserError(
+                f"Cannot download {url} ({type(error).__name__}). Save it as {path}, "
+                "or point NMT_JAX_DATA at a folder that has it."
+            ) from error
+    return path
+
+
+def _tatoeba() -> Splits:
+    """Sentences by the contributors of tatoeba.org, paired by manythings.org. CC BY 2.0 FR."""
+    path = _fetch("tatoeba-es-en", _TATOEBA_URL)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            content = archive.read("spa-eng/spa.txt")
+    except (zipfile.BadZipFile, KeyError):
+        raise UserError(f"{path} is damaged. Delete it to download it again.") from None
+    if hashlib.sha256(content).hexdigest() != _TATOEBA_SHA256:
+        logger.warning("%s is not the export of May 2018: published figures may not apply.", path)
+    rows = [line.split("\t") for line in content.decode().split("\n") if line]
+    train, held = hold_out([Pair(row[1], row[0]) for row in rows], 2 * _TATOEBA_HELD_OUT)
+    return Splits(train, dev=held[_TATOEBA_HELD_OUT:], test=held[:_TATOEBA_HELD_OUT])
+
+
+def _multi30k() -> Splits:
+    """Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education."""
+    paths = [_fetch("multi30k-de-en", _MULTI30K_URL + name) for name in _MULTI30K_SHA256]
+    for path in paths:
+        if hashlib.sha256(path.read_bytes()).hexdigest() != _MULTI30K_SHA256[path.name]:
+            raise UserError(f"{path} is damaged. Delete it to download it again.")
+    return Splits(*map(read_pairs, paths[::2], paths[1::2]))
+
+
+DATA_SETS: dict[str, Callable[[], Splits]] = {
+    "toy-es-en": toy.generate,
+    "tatoeba-es-en": _tatoeba,
+    "multi30k-de-en": _multi30k,
+}

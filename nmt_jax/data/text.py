@@ -1,0 +1,61 @@
+"""Lines of text from files. Only a line feed ends a line."""
+
+import contextlib
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike, local_path
+
+STANDARD_STREAM = "-"
+
+# Whatever else `str.splitlines` breaks at becomes a space, and byte order marks vanish.
+_CLEANING = str.maketrans(
+    dict.fromkeys("\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029", " ") | {"\ufeff": ""}
+)
+
+
+def clean_line(line: str) -> str:
+    """The line without its ending, and without anything that another reader would split at."""
+    return line.rstrip("\r\n").translate(_CLEANING)
+
+
+def stream_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
+    """The clean lines of a file, of a `.gz` file, or of standard input for `-`."""
+    name = "Standard input" if path == STANDARD_STREAM else str(path)
+    advice = "Name its encoding with --encoding (--data.encoding in training)."
+    try:
+        with _open(path) as binary:
+            text = io.TextIOWrapper(binary, encoding=encoding, newline="\n")
+            try:
+                for line in text:
+                    if "\0" in line:
+                        raise UserError(f"{name} holds NUL bytes, as UTF-16 does. {advice}")
+                    if line != "\ufeff":  # An empty file that was saved with a byte order mark.
+                        yield clean_line(line)
+            finally:
+                text.detach()
+    except UnicodeError:
+        raise UserError(f"{name} is not {encoding} text. {advice}") from None
+    except LookupError:
+        raise UserError(f"There is no text encoding called {encoding!r}.") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{name} is not a whole gzip file: {error}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def read_lines(path: PathLike, encoding: str = "utf-8") -> list[str]:
+    """All that `stream_lines` gives."""
+    return list(stream_lines(path, encoding))
+
+
+def _open(path: PathLike) -> contextlib.AbstractContextManager[IO[bytes] | Any]:
+    if path == STANDARD_STREAM:
+        return contextlib.nullcontext(sys.stdin.buffer)
+    file = local_path(path)
+    return gzip.open(file) if file.suffix == ".gz" else file.open("rb")

@@ -1,0 +1,10 @@
+"""Text to token ids and back: GNMT's four segmentations (section 4), and the course's."""
+
+from nmt_jax.data.tokenizers import (  # noqa: F401 (importing them registers their names)
+    characters,
+    wordpiece,
+    words,
+)
+from nmt_jax.data.tokenizers.base import Tokenizer, TokenizerConfig, Tokenizers, register_tokenizer
+
+__all__ = ["Tokenizer", "TokenizerConfig", "Tokenizers", "register_tokenizer"]

@@ -1,0 +1,136 @@
+"""What every tokenizer provides, and the pair of them that a model has."""
+
+import abc
+import dataclasses
+import logging
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.errors import UserError
+from nmt_jax.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+PAD, BOS, EOS, UNK = range(4)
+SPECIAL_PIECES = ("<pad>", "<s>", "</s>", "<unk>")
+MAX_TOKENS = 1024  # In one sentence, for training and for translation.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Settings):
+    """The segmentation, which is learnt from the training pairs."""
+
+    kind: str = setting("wordpiece", "wordpiece, word, char, mixed, or cs224n for the course's.")
+    vocab_size: int = setting(
+        8000, "The most tokens in a vocabulary, with the 4 special ones.", above=4, at_most=10**6
+    )
+    min_count: int = setting(1, "Rarer words stay out of word vocabularies.", at_least=1)
+
+
+def normalize(text: str) -> str:
+    """Composes accents and folds all white space into single spaces. Nothing else changes."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def too_small(config: TokenizerConfig, minimum: int) -> UserError:
+    return UserError(
+        f"tokenizer.vocab_size={config.vocab_size} cannot hold the alphabet of this corpus. "
+        f"The {config.kind} tokenizer needs at least {minimum}."
+    )
+
+
+class Tokenizer(abc.ABC):
+    """Base of tokenizers. Ids 0 to 3 are PAD, BOS, EOS and UNK, and text never gives the first 3.
+
+    Attributes:
+        shared: Whether one vocabulary serves both languages.
+        never_output: Ids that a search may not choose.
+        copies_unknowns: Whether an output UNK becomes the most attended source piece.
+    """
+
+    shared: ClassVar[bool] = True
+    never_output: ClassVar[tuple[int, ...]] = (PAD, BOS, UNK)
+    copies_unknowns: ClassVar[bool] = False
+
+    @classmethod
+    @abc.abstractmethod
+    def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """The inverse of `to_bytes`. Raises ValueError for anything else."""
+
+    @abc.abstractmethod
+    def to_bytes(self) -> bytes: ...
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of ids."""
+
+    @abc.abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def split(self, text: str) -> list[str]:
+        """The pieces of `text`, one for each id that `encode` gives."""
+
+    @abc.abstractmethod
+    def pieces(self, ids: Sequence[int]) -> list[str]: ...
+
+    @abc.abstractmethod
+    def join(self, pieces: Sequence[str]) -> str:
+        """One line of text: the inverse of `split`."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids before the first EOS."""
+        ids = list(ids)
+        return self.join(self.pieces(ids[: ids.index(EOS)] if EOS in ids else ids))
+
+
+TOKENIZERS: Registry[Tokenizer] = Registry("tokenizer")
+register_tokenizer = TOKENIZERS.register
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizers:
+    """A model's two tokenizers, which are one object if the vocabulary is shared."""
+
+    source: Tokenizer
+    target: Tokenizer
+
+    @classmethod
+    def train(cls, pairs: Sequence[tuple[str, str]], config: TokenizerConfig) -> Self:
+        kind = TOKENIZERS[config.kind]
+        sources, targets = ([pair[i] for pair in pairs if pair[i].strip()] for i in (0, 1))
+        if not (sources and targets):
+            raise UserError("One side of the training pairs has no text.")
+        source = kind.train(sources + targets if kind.shared else sources, config)
+        target = source if kind.shared else kind.train(targets, config)
+        sizes = f"{len(source)} shared" if kind.shared else f"{len(source)} and {len(target)}"
+        short = min(len(source), len(target)) < config.vocab_size
+        note = f", because the corpus cannot fill {config.vocab_size}" if short else ""
+        logger.info("The %s vocabulary has %s tokens%s.", config.kind, sizes, note)
+        return cls(source, target)
+
+    @property
+    def kind(self) -> str:
+        return TOKENIZERS.name_of(self.source)
+
+    def to_files(self) -> dict[str, bytes]:
+        """File names and contents."""
+        tokenizers = self.source, self.target
+        names = self.file_names(self.kind)
+        return {name: side.to_bytes() for name, side in zip(names, tokenizers, strict=False)}
+
+    @classmethod
+    def from_files(cls, kind: str, files: Mapping[str, bytes]) -> Self:
+        loaded = [TOKENIZERS[kind].from_bytes(files[name]) for name in cls.file_names(kind)]
+        return cls(loaded[0], loaded[-1])
+
+    @staticmethod
+    def file_names(kind: str) -> list[str]:
+        sides = ["shared"] if TOKENIZERS[kind].shared else ["source", "target"]
+        return [f"{side}.tokenizer" for side in sides]

@@ -1,0 +1,90 @@
+"""GNMT's wordpieces (section 4.1), from SentencePiece's BPE."""
+
+import io
+import random
+import re
+from collections.abc import Sequence
+from typing import Self
+
+import sentencepiece
+
+from nmt_jax.data.tokenizers.base import (
+    BOS,
+    EOS,
+    PAD,
+    UNK,
+    Tokenizer,
+    TokenizerConfig,
+    normalize,
+    register_tokenizer,
+    too_small,
+)
+from nmt_jax.errors import UserError
+
+_MOST_LINES = 2_000_000  # A larger corpus is sampled. SentencePiece's own sampling is not seeded.
+_MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
+
+
+@register_tokenizer("wordpiece")
+class WordpieceTokenizer(Tokenizer):
+    """Reversible pieces with a marker at word starts. Unseen characters are spelled in bytes."""
+
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.LoadFromSerializedProto(model)
+
+    @classmethod
+    def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self:
+        if len(lines) > _MOST_LINES:
+            lines = random.Random(0).sample(lines, _MOST_LINES)
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=(normalize(line[:_MOST_CHARACTERS]) for line in lines),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=config.vocab_size,
+                hard_vocab_limit=False,
+                # The default rule rewrites characters such as … and ², which references keep.
+                normalization_rule_name="identity",
+                byte_fallback=True,
+                character_coverage=0.9999,
+                max_sentence_length=16 * _MOST_CHARACTERS,
+                pad_id=PAD,
+                bos_id=BOS,
+                eos_id=EOS,
+                unk_id=UNK,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            if needed := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+                raise too_small(config, int(needed[1])) from None
+            raise UserError(f"SentencePiece cannot learn from this corpus: {error}") from None
+        return cls(model.getvalue())
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            return cls(content)
+        except RuntimeError:
+            raise ValueError("not a SentencePiece model") from None
+
+    def to_bytes(self) -> bytes:
+        return self._model
+
+    def __len__(self) -> int:
+        return self._processor.get_piece_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self._processor.encode(normalize(text), out_type=int)
+
+    def split(self, text: str) -> list[str]:
+        return self.pieces(self.encode(text))
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._processor.id_to_piece(int(i)) for i in ids]
+
+    def join(self, pieces: Sequence[str]) -> str:
+        # Bytes can spell a line feed or a NUL, which no line of text holds.
+        return normalize(self._processor.decode_pieces(list(pieces)).replace("\0", ""))

@@ -1,0 +1,77 @@
+"""A fixed vocabulary of words for each language: ours, and the course's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+import regex
+
+from nmt_jax.data.text import clean_line
+from nmt_jax.data.tokenizers.base import (
+    BOS,
+    PAD,
+    SPECIAL_PIECES,
+    UNK,
+    TokenizerConfig,
+    normalize,
+    register_tokenizer,
+)
+from nmt_jax.data.tokenizers.vocabulary import ListTokenizer, most_frequent
+
+_WORD = regex.compile(r"\w+")
+_WORD_OR_SYMBOL = regex.compile(r"(\w+)|(?<=( ?))([^\w ])(?=( ?))")
+
+
+def is_word(piece: str) -> bool:
+    return _WORD.fullmatch(piece) is not None or piece == SPECIAL_PIECES[UNK]
+
+
+def split_words(text: str) -> list[str]:
+    """Words, and single symbols that carry the spaces beside them, so that no spacing is lost.
+
+    `¿Sí, Ana?` gives `" ¿"`, `"Sí"`, `", "`, `"Ana"` and `"? "`.
+    """
+    return ["".join(groups) for groups in _WORD_OR_SYMBOL.findall(f" {normalize(text)} ")]
+
+
+def join_words(pieces: Sequence[str]) -> str:
+    """The inverse of `split_words`."""
+    parts, after_word = [], False
+    for piece in pieces:
+        parts.append(" " + piece if after_word and is_word(piece) else piece)
+        after_word = is_word(piece)
+    return normalize("".join(parts))
+
+
+@register_tokenizer("word")
+class WordTokenizer(ListTokenizer):
+    """GNMT's word model. An unknown in the output is copied from the source, by attention."""
+
+    shared = False
+    never_output = (PAD, BOS)
+    copies_unknowns = True
+
+    @classmethod
+    def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self:
+        split = cls([]).split
+        counts = Counter(word for line in lines for word in split(line))
+        return cls(most_frequent(counts, config.vocab_size - len(SPECIAL_PIECES), config.min_count))
+
+    def split(self, text: str) -> list[str]:
+        return split_words(text)
+
+    def join(self, pieces: Sequence[str]) -> str:
+        return join_words(pieces)
+
+
+@register_tokenizer("cs224n")
+class CourseTokenizer(WordTokenizer):
+    """The course's habits: a double space makes an empty word, and an unknown prints as `<unk>`."""
+
+    copies_unknowns = False
+
+    def split(self, text: str) -> list[str]:
+        return clean_line(text).strip().split(" ")
+
+    def join(self, pieces: Sequence[str]) -> str:
+        return clean_line(" ".join(pieces))
