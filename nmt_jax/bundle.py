@@ -1,0 +1,146 @@
+"""A saved model: a movable folder of JSON, `.npz` weights and tokenizer files, with no code."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from nmt_jax.config import Settings
+from nmt_jax.data import Tokenizers
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.errors import UserError
+from nmt_jax.evaluation.metrics import EvaluationConfig
+from nmt_jax.files import PathLike, contents, local_path, replacing, write_lines
+from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
+from nmt_jax.models.seq2seq import Variables
+
+FORMAT = 1
+_DESCRIPTION, _WEIGHTS = "model.json", "weights.npz"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BundleConfig(Settings):
+    """The settings that travel with a model."""
+
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
+    evaluation: EvaluationConfig = dataclasses.field(default_factory=EvaluationConfig)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bundle:
+    """Settings, weights and tokenizers. `bundle.model.apply(bundle.variables, ...)` runs it."""
+
+    config: BundleConfig
+    variables: Variables = dataclasses.field(repr=False)
+    tokenizers: Tokenizers
+
+    @functools.cached_property
+    def model(self) -> Seq2Seq:
+        return model_for(self.config.model, self.tokenizers)
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Writes to a new or empty folder, or with `overwrite` over a bundle.
+
+        Each file is replaced whole, so that new weights for the same model never spoil a reader.
+        """
+        folder = local_path(folder)
+        if contents(folder) and not overwrite:
+            raise UserError(f"{folder} is not empty. Give a new folder for the model.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.tokenizers.to_files().items():
+            with replacing(folder / name) as file:
+                file.write(content)
+        with replacing(folder / _WEIGHTS) as file:
+            np.savez(file, **traverse_util.flatten_dict(self.variables, sep="/"))
+        self.save_settings(folder)
+
+    def save_settings(self, folder: Path) -> None:
+        """Writes the description alone, beside weights and tokenizers that are already there."""
+        description = {
+            "format": FORMAT,
+            "tokenizer": self.tokenizers.kind,
+            "settings": self.config.flatten(),
+        }
+        write_lines(folder / _DESCRIPTION, [json.dumps(description, indent=2)])
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        """Reads a bundle, or the best model of a workdir."""
+        folder = find_bundle(folder)
+        with _reading(folder / _DESCRIPTION) as path:
+            description = json.loads(path.read_bytes())
+            if description["format"] != FORMAT:
+                raise UserError(
+                    f"It has format {description['format']!r}, and this release reads {FORMAT}. "
+                    "Upgrade nmt_jax."
+                )
+            kind, config = description["tokenizer"], BundleConfig().update(description["settings"])
+            names = Tokenizers.file_names(kind)
+        with _reading(folder / " or ".join(names)):
+            files = {name: (folder / name).read_bytes() for name in names}
+            tokenizers = Tokenizers.from_files(kind, files)
+        expected = expected_weights(model_for(config.model, tokenizers))
+        with _reading(folder / _WEIGHTS) as path, path.open("rb") as file:
+            variables = traverse_util.unflatten_dict(dict(np.load(file)), sep="/")
+            check_weights(variables, expected)
+        return cls(config, variables, tokenizers)
+
+
+def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Seq2Seq:
+    """The model for these vocabularies. Two vocabularies cannot share an embedding."""
+    if tokenizers.source is not tokenizers.target:
+        config = dataclasses.replace(config, share_embeddings=False)
+    return build_model(config, len(tokenizers.source), len(tokenizers.target))
+
+
+def find_bundle(folder: PathLike) -> Path:
+    """The folder of the bundle at `folder`, which may be a workdir."""
+    for candidate in (local_path(folder), local_path(folder) / "model"):
+        if (candidate / _DESCRIPTION).is_file():
+            return candidate
+    raise UserError(
+        f"There is no model in {folder}: it has no {_DESCRIPTION} or model/{_DESCRIPTION}. "
+        "A run writes one at its first evaluation."
+    )
+
+
+def expected_weights(model: Seq2Seq) -> Variables:
+    """The shapes and types of a model's weights, which takes no memory."""
+    return jax.eval_shape(lambda: initialize(model, jax.random.key(0)))
+
+
+def check_weights(variables: Variables, expected: Variables) -> None:
+    """Refuses weights whose names, shapes or types are not those expected."""
+    found, wanted = (
+        {
+            name: f"{x.dtype}{list(x.shape)}"
+            for name, x in traverse_util.flatten_dict(v, sep="/").items()
+        }
+        for v in (variables, expected)
+    )
+    for name in sorted(found | wanted):
+        if found.get(name) != wanted.get(name):
+            raise UserError(
+                f"The weight {name} is {found.get(name, 'missing')}, but the settings and "
+                f"vocabularies need {wanted.get(name, 'no such weight')}."
+            )
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except UserError as error:
+        raise UserError(f"Cannot load {path}. {error}") from None
+    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} is missing or damaged: {cause}") from None

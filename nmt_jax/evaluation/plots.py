@@ -1,0 +1,61 @@
+"""PNG pictures of attention and of learning."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nmt_jax.files import replacing
+
+MOST_DRAWN_TOKENS = 120
+
+
+def plot_attention(
+    attention: np.ndarray, source: Sequence[str], target: Sequence[str], path: Path
+) -> None:
+    """A row for each target piece and a column for each source piece, up to 120 of each."""
+    source, target = source[:MOST_DRAWN_TOKENS], target[:MOST_DRAWN_TOKENS]
+    figure = _figure(3 + 0.3 * len(source), 2 + 0.3 * len(target))
+    axes = figure.subplots()
+    image = axes.imshow(attention[: len(target), : len(source)], cmap="Blues", vmin=0, vmax=1)
+    as_text = {"parse_math": False, "usetex": False}  # A dollar sign is not a formula.
+    axes.set_xticks(range(len(source)), source, rotation=60, ha="left", **as_text)
+    axes.set_yticks(range(len(target)), target, **as_text)
+    axes.xaxis.tick_top()
+    figure.colorbar(image, label="attention", shrink=0.8)
+    _save(figure, path)
+
+
+def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Perplexity and dev BLEU against steps, from the objects of `metrics.jsonl`."""
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+    def series(name: str) -> tuple[list[int], list[float]]:
+        having = [record for record in records if record.get(name) is not None]
+        return [record["step"] for record in having], [record[name] for record in having]
+
+    figure = _figure(9, 3.4)
+    left, right = figure.subplots(1, 2, sharex=True)
+    left.plot(*series("train_perplexity"), linewidth=1, label="training, with dropout")
+    left.plot(*series("dev_perplexity"), "o-", color="C1", label="dev")
+    left.set(xlabel="step", ylabel="perplexity per token", yscale="log")
+    left.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+    left.yaxis.set_major_formatter(ScalarFormatter())
+    left.legend()
+    right.plot(*series("dev_bleu"), "o-", color="C1")
+    right.set(xlabel="step", ylabel="dev BLEU (greedy)")
+    for axes in (left, right):
+        axes.grid(alpha=0.3)
+    _save(figure, path)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _save(figure: Any, path: Path) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=110)

@@ -1,0 +1,154 @@
+"""The `model.bin` of CS224n's assignment 4."""
+
+import logging
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nmt_jax.bundle import Bundle, BundleConfig, check_weights, expected_weights
+from nmt_jax.data import Tokenizers
+from nmt_jax.data.tokenizers.base import MAX_TOKENS, SPECIAL_PIECES
+from nmt_jax.data.tokenizers.words import CourseTokenizer
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike, local_path
+from nmt_jax.inference import Inference
+from nmt_jax.models.seq2seq import Variables
+from nmt_jax.recipes import recipe_settings
+
+logger = logging.getLogger(__name__)
+
+ORDERS = ("context_first", "hidden_first")  # [a_t ; h_t] as in the handout, or [h_t ; a_t].
+_MOST_TRIED_PAIRS = 256
+
+
+def import_cs224n(
+    checkpoint: PathLike, *, order: str | None = None, pairs: Sequence[tuple[str, str]] = ()
+) -> Bundle:
+    """A course checkpoint as a bundle, with the course's tokens and search. Needs PyTorch.
+
+    Args:
+        order: How the solution concatenated the input of W_u: "context_first" or "hidden_first".
+            Unset, it is whichever makes `pairs` more probable, or without them the handout's.
+        pairs: A few sources with their translations.
+    """
+    if order not in (None, *ORDERS):
+        raise UserError(f"order must be {' or '.join(ORDERS)}, not {order!r}.")
+    saved = _unpickle(checkpoint)
+    try:
+        bundles = {name: _bundle(saved, name) for name in ([order] if order else ORDERS)}
+    except (KeyError, AttributeError, TypeError, IndexError, ValueError) as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else error
+        raise UserError(f"{checkpoint} is not a model.bin of assignment 4. {cause}") from None
+    if order:
+        return bundles[order]
+    if not pairs:
+        logger.info(
+            "Assuming the handout's order, [a_t ; h_t]. If translations are poor, give a few pairs "
+            "with --source and --reference, and both orders are tried."
+        )
+        return bundles[ORDERS[0]]
+    scores = {name: _mean_log_prob(bundle, pairs) for name, bundle in bundles.items()}
+    best = max(scores, key=scores.__getitem__)
+    both = ", ".join(f"{name} {score:.2f}" for name, score in scores.items())
+    logger.info("Mean log-probability of a pair: %s. Keeping %s.", both, best)
+    return bundles[best]
+
+
+def convert_weights(state: Mapping[str, Any], order: str = ORDERS[0]) -> Variables:
+    """Our weights, from a `state_dict` of the course's PyTorch model."""
+
+    def weight(name: str) -> np.ndarray:
+        return np.array(state[name], np.float32)
+
+    def lstm(name: str, suffix: str = "") -> dict[str, np.ndarray]:
+        return {
+            "input_kernel": weight(f"{name}.weight_ih{suffix}").T,
+            "recurrent_kernel": weight(f"{name}.weight_hh{suffix}").T,
+            "bias": weight(f"{name}.bias_ih{suffix}") + weight(f"{name}.bias_hh{suffix}"),
+        }
+
+    target_embedding, cell = weight("model_embeddings.target.weight"), lstm("decoder")
+    cell["input_kernel"], feed = np.split(cell["input_kernel"], [target_embedding.shape[1]])
+    combine = weight("combined_output_projection.weight").T
+    if order == "hidden_first":
+        combine = np.roll(combine, -combine.shape[1], axis=0)
+    directions = {"forward": lstm("encoder", "_l0"), "backward": lstm("encoder", "_l0_reverse")}
+    params = {
+        "source_embedding": weight("model_embeddings.source.weight"),
+        "target_embedding": target_embedding,
+        "encoder": {"layer_1": directions},
+        "bridge_0_kernel": weight("h_projection.weight").T,
+        "bridge_1_kernel": weight("c_projection.weight").T,
+        "decoder": {
+            "layer_1": cell,
+            "feed_kernel": feed,
+            "attention": {"key_kernel": weight("att_projection.weight").T},
+            "combine_kernel": combine,
+        },
+        "softmax_kernel": weight("target_vocab_projection.weight").T,
+    }
+    return {"params": params}
+
+
+class _Attributes:
+    """Takes the attributes of a pickled `Vocab` or `VocabEntry`, in place of the course's code."""
+
+
+def _unpickle(checkpoint: PathLike) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UserError(
+            "Reading a course checkpoint needs PyTorch: pip install '.[cs224n]' in the checkout."
+        ) from None
+    stand_ins = [(_Attributes, "vocab.Vocab"), (_Attributes, "vocab.VocabEntry")]
+    with local_path(checkpoint).open("rb") as file, torch.serialization.safe_globals(stand_ins):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise UserError(
+                f"{checkpoint} holds something other than tensors and the course's vocabulary, "
+                "so it is not loaded: that could run code."
+            ) from None
+        except Exception as error:  # PyTorch raises almost anything for a damaged file.
+            raise UserError(f"{checkpoint} is not a whole PyTorch file: {error!r}") from None
+
+
+def _bundle(saved: Any, order: str) -> Bundle:
+    arguments, vocab = saved["args"], saved["vocab"]
+    config = BundleConfig().update(
+        [
+            *(
+                pair
+                for pair in recipe_settings("cs224n")
+                if pair[0].startswith(("model.", "decode."))
+            ),
+            ("model.embed_size", arguments["embed_size"]),
+            ("model.hidden_size", arguments["hidden_size"]),
+            ("model.dropout", arguments["dropout_rate"]),
+        ]
+    )
+    tokenizers = Tokenizers(_tokenizer(vocab.src.word2id), _tokenizer(vocab.tgt.word2id))
+    state = saved["state_dict"]
+    bundle = Bundle(config, convert_weights(state, order), tokenizers)
+    check_weights(bundle.variables, expected_weights(bundle.model))
+    if extra := [name for name in state if "bias" in name and "coder.bias_" not in name]:
+        raise UserError(f"The handout's model has no {extra[0]}.")
+    return bundle
+
+
+def _tokenizer(word2id: Mapping[str, int]) -> CourseTokenizer:
+    words = sorted(word2id, key=word2id.__getitem__)
+    if tuple(words[:4]) != SPECIAL_PIECES or word2id[words[-1]] != len(words) - 1:
+        raise UserError(f"Its vocabulary does not count up from {', '.join(SPECIAL_PIECES)}.")
+    return CourseTokenizer(words[4:])
+
+
+def _mean_log_prob(bundle: Bundle, pairs: Sequence[tuple[str, str]]) -> float:
+    tried, tokenizers = pairs[:_MOST_TRIED_PAIRS], bundle.tokenizers
+    sources = [tokenizers.source.encode(source)[:MAX_TOKENS] for source, _ in tried]
+    targets = [tokenizers.target.encode(target)[:MAX_TOKENS] for _, target in tried]
+    inference = Inference([bundle.model], [bundle.variables], never_output=())
+    return float(inference.score(sources, targets, bundle.config.decode.batch_size).mean())

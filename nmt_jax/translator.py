@@ -1,0 +1,185 @@
+"""Strings in, strings out."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.corpus import check_aligned
+from nmt_jax.data.text import clean_line
+from nmt_jax.data.tokenizers.base import MAX_TOKENS, UNK
+from nmt_jax.decoding import DecodeConfig, Hypotheses
+from nmt_jax.decoding.config import MAX_BEAM_SIZE
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike
+from nmt_jax.inference import Inference
+
+logger = logging.getLogger(__name__)
+
+_WINDOW = 4096  # The lines that are sorted by length together.
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """One output of the search.
+
+    Attributes:
+        score: What ranks it: `log_prob` with the length and coverage penalties.
+        finished: False if the length cap cut it off.
+        pieces: Its tokens, with the final `</s>`.
+        attention: A row for each of `pieces` and a column for each of `source_pieces`, on request.
+    """
+
+    text: str
+    score: float
+    log_prob: float
+    finished: bool
+    pieces: list[str]
+    source_pieces: list[str]
+    attention: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
+class Translator:
+    """A trained model, or an ensemble of several, that translates and scores text.
+
+    Methods that search take the fields of `DecodeConfig` as keywords, such as `beam_size`. Those
+    that are not given keep the (first) model's values.
+
+    Attributes:
+        bundles: Each member's settings, weights and tokenizers.
+        model: The first member's Flax module. `variables` and `tokenizers` are its too.
+    """
+
+    def __init__(self, bundle: Bundle, *others: Bundle) -> None:
+        self.bundles = (bundle, *others)
+        self.model, self.variables = bundle.model, bundle.variables
+        self.tokenizers = ours = bundle.tokenizers
+        for number, other in enumerate(others, start=2):
+            if (other.tokenizers.kind, other.tokenizers.to_files()) != (ours.kind, ours.to_files()):
+                raise UserError(
+                    f"Model {number} of the ensemble has another tokenizer than model 1. Members "
+                    "must be trained on the same corpus with the same --tokenizer settings."
+                )
+        self._inference = Inference(
+            [member.model for member in self.bundles],
+            [member.variables for member in self.bundles],
+            ours.target.never_output,
+        )
+
+    @classmethod
+    def load(cls, model_dir: PathLike | Sequence[PathLike], *others: PathLike) -> Self:
+        """Loads a saved model or a workdir's best. Several make an ensemble."""
+        folders = list(model_dir) if isinstance(model_dir, list | tuple) else [model_dir]
+        return cls(*map(Bundle.load, [*folders, *others]))
+
+    def translate(self, sources: Iterable[str], **search: Any) -> list[str]:
+        """The best translation of each source. A blank line gives a blank line."""
+        return [found[0].text for found in self.stream(sources, **search)]
+
+    def translate_nbest(
+        self, sources: Iterable[str], nbest: int = 1, *, attention: bool = False, **search: Any
+    ) -> list[list[Translation]]:
+        """Up to `nbest` different translations of each source, the best first.
+
+        With a `temperature`, they are `nbest` independent samples, which may repeat.
+        """
+        return list(self.stream(sources, nbest, attention=attention, **search))
+
+    def stream(
+        self,
+        sources: Iterable[str],
+        nbest: int = 1,
+        *,
+        attention: bool = False,
+        window: int = _WINDOW,
+        **search: Any,
+    ) -> Iterator[list[Translation]]:
+        """`translate_nbest` for input of any size, which is read `window` lines at a time."""
+        config = self.bundles[0].config.decode.update(search)
+        most = config.beam_size if config.temperature is None else MAX_BEAM_SIZE
+        if not 1 <= nbest <= most:
+            limit = f"the beam size, {most}" if config.temperature is None else most
+            raise UserError(f"nbest must be between 1 and {limit}, not {nbest}.")
+        numbered = enumerate(_clean(sources), start=1)
+        windows = iter(lambda: dict(itertools.islice(numbered, window)), {})
+        return (x for lines in windows for x in self._search(lines, config, nbest, attention))
+
+    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
+        """log P(target | source) of each pair, in nats, with the end of the sentence."""
+        source_ids = [self.tokenizers.source.encode(line) for line in _clean(sources)]
+        target_ids = [self.tokenizers.target.encode(line) for line in _clean(targets)]
+        check_aligned("sources", source_ids, "targets", target_ids)
+        for side, sentences in (("Source", source_ids), ("Target", target_ids)):
+            for number, ids in enumerate(sentences, start=1):
+                if len(ids) > MAX_TOKENS:
+                    raise UserError(
+                        f"{side} line {number} has {len(ids)} tokens; the limit is {MAX_TOKENS}."
+                    )
+        batch_size = self.bundles[0].config.decode.batch_size
+        return self._inference.score(source_ids, target_ids, batch_size).tolist()
+
+    def _search(
+        self, lines: dict[int, str], config: DecodeConfig, nbest: int, attention: bool
+    ) -> list[list[Translation]]:
+        results = {number: [Translation("", 0.0, 0.0, True, [], [])] for number in lines}
+        numbers = [number for number, line in lines.items() if line.strip()]
+        sources = [self._encode(number, lines[number]) for number in numbers]
+        sampling = config.temperature is not None
+        # Different tokens can spell the same text, so an n-best list is drawn from the whole beam.
+        wanted = nbest if sampling or nbest == 1 else config.beam_size
+        for i, hypotheses in self._inference.search(sources, numbers, config, wanted, attention):
+            pieces = self.tokenizers.source.split(lines[numbers[i]])[:MAX_TOKENS]
+            slots = np.flatnonzero(np.isfinite(hypotheses.scores))
+            found = [self._translation(hypotheses, slot, pieces) for slot in slots]
+            if not found:
+                raise UserError(
+                    f"The model gives no finite score for line {numbers[i]}. If its training "
+                    "diverged, train it again with a lower --schedule.learning_rate."
+                )
+            results[numbers[i]] = found if sampling else _distinct(found)[:nbest]
+        return list(results.values())
+
+    def _encode(self, number: int, line: str) -> list[int]:
+        ids = self.tokenizers.source.encode(line)
+        if len(ids) > MAX_TOKENS:
+            logger.warning(
+                "Line %d has %d tokens. Only the first %d are translated.",
+                number,
+                len(ids),
+                MAX_TOKENS,
+            )
+        return ids[:MAX_TOKENS]
+
+    def _translation(self, found: Hypotheses, slot: int, source: list[str]) -> Translation:
+        tokenizer, length = self.tokenizers.target, int(found.lengths[slot])
+        ids, finished = found.tokens[slot, :length].tolist(), bool(found.finished[slot])
+        pieces = tokenizer.pieces(ids)
+        if tokenizer.copies_unknowns and found.focus is not None:
+            for time in np.flatnonzero(np.equal(ids, UNK)):
+                pieces[time] = source[found.focus[slot, time]]
+        attention = None
+        if found.attention is not None:
+            attention = np.array(found.attention[slot, :length, : len(source)])
+        text = tokenizer.join(pieces[:-1] if finished else pieces)
+        score, log_prob = float(found.scores[slot]), float(found.log_probs[slot])
+        return Translation(text, score, log_prob, finished, pieces, source, attention)
+
+
+def _clean(lines: Iterable[str]) -> Iterator[str]:
+    if isinstance(lines, str | bytes):
+        raise UserError("Give a list of sentences, not a single string.")
+    for number, line in enumerate(lines, start=1):
+        if not isinstance(line, str):
+            raise UserError(f"Line {number} is {type(line).__name__}, not text.")
+        yield clean_line(line)
+
+
+def _distinct(translations: Iterable[Translation]) -> list[Translation]:
+    first: dict[str, Translation] = {}
+    for translation in translations:
+        first.setdefault(translation.text, translation)
+    return list(first.values())

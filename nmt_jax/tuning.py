@@ -1,0 +1,41 @@
+"""Choosing the length and coverage penalties on dev, as in table 2 of Wu et al. 2016."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from nmt_jax.data.corpus import check_aligned
+from nmt_jax.evaluation import evaluate
+from nmt_jax.translator import Translator
+
+__all__ = ["penalty_grid"]
+
+PAPER_VALUES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+def penalty_grid(
+    translator: Translator,
+    sources: Sequence[str],
+    references: Sequence[str],
+    *,
+    length_penalties: Sequence[float] = PAPER_VALUES,
+    coverage_penalties: Sequence[float] = PAPER_VALUES,
+    **search: Any,
+) -> dict[tuple[float, float], float]:
+    """BLEU for each (length penalty, coverage penalty). `search` is as for `translate`."""
+    check_aligned("sources", sources, "references", references)
+    config = translator.bundles[0].config
+    searches = {
+        (alpha, beta): {**search, "length_penalty": alpha, "coverage_penalty": beta}
+        for alpha, beta in itertools.product(length_penalties, coverage_penalties)
+    }
+    for changes in searches.values():
+        config.decode.update(changes)  # A bad value is refused before the first search.
+    grid, tokenizer = {}, config.evaluation.bleu_tokenizer
+    for pair, changes in tqdm(searches.items(), unit="search", disable=None, leave=False):
+        hypotheses = translator.translate(sources, **changes)
+        scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
+        grid[pair] = scores["bleu"]
+    return grid
