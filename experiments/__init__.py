@@ -1,0 +1,1 @@
+"""The commands. Each runs as `python -m experiments.NAME`."""

@@ -1,0 +1,80 @@
+"""Scores translations against references, from a file or straight from a model.
+
+  python -m experiments.evaluate --reference=test.en --hypothesis=output.en
+  python -m experiments.evaluate --reference=test.en --source=test.es --model_dir=runs/es-en
+
+BLEU and chrF are sacreBLEU's, on raw text. course_bleu is the figure that CS224n reports, which
+differs from it by several points. A search flag that is not given takes the model's value.
+"""
+
+import json
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax import Translator, UserError
+from nmt_jax.data.corpus import check_aligned
+from nmt_jax.data.text import read_lines
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.evaluation import metrics
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, text, texts = arguments.add, flags.DEFINE_string, flags.DEFINE_multi_string
+    add(text, "reference", None, "The right translations, one a line.", required=True)
+    add(texts, "hypothesis", [], "A system's translations. Repeat it to score several.")
+    add(texts, "model_dir", [], "Or a model that translates --source. Repeat it for an ensemble.")
+    add(text, "source", None, "The sentences for --model_dir.")
+    add(text, "encoding", "utf-8", "The encoding of the files.")
+    metric_help = "bleu, chrf or course_bleu. Unset: the first two, or all for a course model."
+    add(texts, "metric", [], metric_help)
+    add(text, "bleu_tokenizer", None, "13a, intl, zh, char or none. Unset: the model's, or 13a.")
+    format_help = "json is an object, or a list of them for several systems."
+    add(flags.DEFINE_enum, "format", "text", ["text", "json"], format_help)
+    arguments.add_settings(DecodeConfig, show_defaults=False)
+    given = arguments.parse(argv)
+    if bool(given.hypothesis) == bool(given.model_dir) or bool(given.model_dir) != bool(
+        given.source
+    ):
+        raise UserError("Give either --hypothesis, or --model_dir with --source.")
+    if given.hypothesis and arguments.changes:
+        raise UserError(f"--{arguments.changes[0][0]} needs --model_dir: a file is not searched.")
+
+    references = read_lines(given.reference, given.encoding)
+    texts_by_path = [(x, read_lines(x, given.encoding)) for x in given.hypothesis or [given.source]]
+    for path, lines in texts_by_path:
+        check_aligned(path, lines, given.reference, references)
+
+    translator = Translator.load(given.model_dir) if given.model_dir else None
+    config = translator.bundles[0].config.evaluation if translator else metrics.EvaluationConfig()
+    tokenizer = given.bleu_tokenizer or config.bleu_tokenizer
+    chosen = [name for names in given.metric for name in names.lower().split(",")]
+    chosen = chosen or list(
+        metrics.default_metrics(translator.tokenizers.kind if translator else None)
+    )
+    metrics.evaluate([""], [""], metrics=chosen, bleu_tokenizer=tokenizer)  # Refuses bad flags now.
+    metrics.warn_of_unspaced_text(references, tokenizer, "--bleu_tokenizer")
+    if translator:
+        hypotheses = translator.translate(texts_by_path[0][1], **dict(arguments.changes))
+        texts_by_path = [(" + ".join(given.model_dir), hypotheses)]
+
+    systems = [
+        {
+            "system": name,
+            **metrics.evaluate(x, references, metrics=chosen, bleu_tokenizer=tokenizer),
+        }
+        for name, x in texts_by_path
+    ]
+    if given.format == "json":
+        print(json.dumps(systems if len(systems) > 1 else systems[0], indent=2))
+        return
+    for scores in systems:
+        for line in metrics.describe_scores(scores):
+            print(f"{scores['system']}: {line}" if len(systems) > 1 else line)
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,41 @@
+"""Turns the model.bin of CS224n's assignment 4 into a model for translate and evaluate.
+
+  python -m experiments.import_cs224n --checkpoint=model.bin --output=models/course
+
+It needs PyTorch (the cs224n extra), but none of the course's code, and runs no code from the file.
+Some solutions give W_u [h_t ; a_t] instead of the handout's [a_t ; h_t], and the file cannot tell.
+Name the order, or give a few sentence pairs and the better order is kept.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax import UserError
+from nmt_jax.data.corpus import read_pairs
+from nmt_jax.importers.cs224n import ORDERS, import_cs224n
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, text = arguments.add, flags.DEFINE_string
+    add(text, "checkpoint", None, "The course's model.bin.", required=True)
+    add(text, "output", None, "A new folder for the model.", required=True)
+    add(flags.DEFINE_enum, "order", None, ORDERS, "Of the input of W_u. Unset: see above.")
+    add(text, "source", None, "A few sentences, to find the order.")
+    add(text, "reference", None, "Their translations.")
+    add(text, "encoding", "utf-8", "The encoding of those two files.")
+    given = arguments.parse(argv)
+    if bool(given.source) != bool(given.reference):
+        raise UserError("Give both --source and --reference, or neither.")
+
+    pairs = read_pairs(given.source, given.reference, given.encoding) if given.source else []
+    import_cs224n(given.checkpoint, order=given.order, pairs=pairs).save(given.output)
+    logging.getLogger("nmt_jax").info("Wrote %s.", given.output)
+
+
+if __name__ == "__main__":
+    process.run(main)

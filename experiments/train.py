@@ -1,0 +1,39 @@
+"""Trains a translation model, scores it, and keeps everything in a workdir.
+
+  python -m experiments.train --recipe=tatoeba --workdir=runs/es-en
+  python -m experiments.train --data.train_tsv=pairs.tsv --workdir=runs/mine
+
+The same command on the same workdir resumes. A flag overrides a recipe wherever it stands, and a
+flagfile if it comes after it. An empty value unsets a setting. The values below are the defaults.
+"""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax.evaluation.metrics import describe_scores
+from nmt_jax.recipes import recipe_names
+from nmt_jax.training import RunConfig, train
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    arguments.add(flags.DEFINE_string, "workdir", None, "The run's folder.", required=True)
+    arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
+    arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
+    arguments.add_settings(RunConfig)
+    given = arguments.parse(argv)
+    config = RunConfig().update(arguments.changes)
+    if given.encoding:
+        config = config.update({"data.encoding": given.encoding})
+
+    results = train(config, given.workdir)
+    for split in ("dev", "test"):
+        for line in describe_scores(results.get(split, {})):
+            print(f"{split}: {line}")
+
+
+if __name__ == "__main__":
+    process.run(main)

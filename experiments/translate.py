@@ -1,0 +1,107 @@
+"""Translates text, one sentence a line.
+
+  echo "¿Dónde está la estación?" | python -m experiments.translate --model_dir=runs/es-en
+
+Each input line gives one line of output. In text format, --nbest gives exactly that many lines
+instead, the best first, with blank ones where the search found fewer. A search flag that is not
+given takes the model's value.
+"""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax import Translation, Translator, UserError
+from nmt_jax.bundle import find_bundle
+from nmt_jax.data.text import STANDARD_STREAM, stream_lines
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.evaluation.plots import plot_attention
+from nmt_jax.files import contents, local_path, replacing
+
+logger = logging.getLogger("nmt_jax")
+
+_MOST_PICTURES = 100
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, text, choice = arguments.add, flags.DEFINE_string, flags.DEFINE_enum
+    model_help = "A model or a workdir. Repeat it for an ensemble."
+    add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
+    add(text, "input", STANDARD_STREAM, "The text, which may be gzipped; - is standard input.")
+    add(text, "output", STANDARD_STREAM, "Where translations go, in UTF-8; - is standard output.")
+    add(text, "encoding", "utf-8", "The encoding of the input.")
+    add(flags.DEFINE_integer, "nbest", 1, "Translations, or samples, of each line.")
+    add(choice, "format", "text", ["text", "jsonl"], "jsonl adds scores and pieces.")
+    pictures_help = f"Draw attention for the first {_MOST_PICTURES} lines, as PNGs in a new folder."
+    add(text, "attention_dir", None, pictures_help)
+    arguments.add_settings(DecodeConfig, show_defaults=False)
+    given = arguments.parse(argv)
+
+    pictures = local_path(given.attention_dir) if given.attention_dir else None
+    if pictures and contents(pictures):
+        raise UserError(f"{pictures} is not empty. Give a new folder for the pictures.")
+    translator = Translator.load(given.model_dir)
+    at_terminal = given.input == STANDARD_STREAM and sys.stdin.isatty()
+    results = translator.stream(
+        stream_lines(given.input, given.encoding),
+        given.nbest,
+        attention=pictures is not None,
+        **dict(arguments.changes, **({"window": 1} if at_terminal else {})),
+    )
+    cut_off = 0
+    with _open_output(given.output, given.input, given.model_dir) as output:
+        for number, found in enumerate(results, start=1):
+            lines = _as_json(found) if given.format == "jsonl" else _as_text(found, given.nbest)
+            output.write(f"{lines}\n".encode())
+            output.flush()
+            best = found[0]
+            cut_off += not best.finished
+            if pictures and best.attention is not None and number <= _MOST_PICTURES:
+                pictures.mkdir(parents=True, exist_ok=True)
+                path = pictures / f"{number}.png"
+                plot_attention(best.attention, best.source_pieces, best.pieces, path)
+    if cut_off:
+        logger.warning(
+            "The length cap cut off %d translations; --format=jsonl marks them.", cut_off
+        )
+
+
+def _as_text(found: Sequence[Translation], nbest: int) -> str:
+    return "\n".join([translation.text for translation in found] + [""] * (nbest - len(found)))
+
+
+def _as_json(found: Sequence[Translation]) -> str:
+    fields = "text", "score", "log_prob", "finished", "pieces"
+    nbest = [{name: getattr(translation, name) for name in fields} for translation in found]
+    return json.dumps({"text": found[0].text, "nbest": nbest}, ensure_ascii=False)
+
+
+@contextlib.contextmanager
+def _open_output(output: str, source: str, models: Sequence[str]) -> Iterator[IO[bytes]]:
+    if output == STANDARD_STREAM:
+        yield sys.stdout.buffer
+        return
+    path = local_path(output)
+    if path.exists() and not path.is_file():  # Such as a pipe, which cannot be replaced.
+        with path.open("wb") as file:
+            yield file
+        return
+    inputs = [local_path(source), *(x for model in models for x in contents(find_bundle(model)))]
+    if path.exists() and any(x.exists() and path.samefile(x) for x in inputs):
+        raise UserError(f"--output={output} is one of the inputs, and would be overwritten.")
+    if not path.parent.is_dir():
+        raise UserError(f"There is no folder {path.parent} for --output.")
+    with replacing(path.resolve()) as file:
+        yield file
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,81 @@
+"""Prints dev BLEU for a grid of length and coverage penalties, like table 2 of the GNMT paper.
+
+  python -m experiments.tune_penalties --model_dir=runs/es-en --save
+
+A search flag that is not given takes the model's value.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax import Translator, UserError
+from nmt_jax.bundle import find_bundle
+from nmt_jax.data.corpus import read_pairs
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.training.workdir import Workdir
+from nmt_jax.tuning import PAPER_VALUES, penalty_grid
+
+_TUNED = "length_penalty", "coverage_penalty"
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, text, values = arguments.add, flags.DEFINE_string, [f"{x:g}" for x in PAPER_VALUES]
+    model_help = "A model or a workdir. Repeat it for an ensemble."
+    add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
+    add(text, "source", None, "Dev sentences. Unset: those in the (first) workdir.")
+    add(text, "reference", None, "Their translations.")
+    add(text, "encoding", "utf-8", "The encoding of those two files.")
+    add(flags.DEFINE_list, "length_penalties", values, "The values of alpha.")
+    add(flags.DEFINE_list, "coverage_penalties", values, "The values of beta.")
+    add(flags.DEFINE_bool, "save", False, "Make the best pair the model's own.")
+    arguments.add_settings(DecodeConfig, show_defaults=False, omit=(*_TUNED, "temperature", "seed"))
+    given = arguments.parse(argv)
+    if given.save and len(given.model_dir) > 1:
+        raise UserError("--save needs one model: an ensemble has no folder of its own.")
+    alphas, betas = _numbers(given.length_penalties), _numbers(given.coverage_penalties)
+
+    translator, folder = Translator.load(given.model_dir), find_bundle(given.model_dir[0])
+    own = [Workdir(folder.absolute().parent).text("dev", side) for side in ("source", "reference")]
+    if given.source and given.reference:
+        pairs = read_pairs(given.source, given.reference, given.encoding)
+    elif own[0].exists() and not (given.source or given.reference):
+        pairs = read_pairs(own[0], own[1])
+    else:
+        raise UserError("Give dev sentences with both --source and --reference.")
+    grid = penalty_grid(
+        translator,
+        [pair.source for pair in pairs],
+        [pair.target for pair in pairs],
+        length_penalties=alphas,
+        coverage_penalties=betas,
+        **dict(arguments.changes, temperature=None),
+    )
+
+    print("beta \\ alpha" + "".join(f"{alpha:8g}" for alpha in alphas))
+    for beta in betas:
+        print(f"{beta:12g}" + "".join(f"{grid[alpha, beta]:8.2f}" for alpha in alphas))
+    best = max(grid, key=grid.__getitem__)
+    print(
+        f"Best: --length_penalty={best[0]:g} --coverage_penalty={best[1]:g}, BLEU {grid[best]:.2f}"
+    )
+    if given.save:
+        bundle = translator.bundles[0]
+        config = bundle.config.update({f"decode.{x}": y for x, y in zip(_TUNED, best, strict=True)})
+        dataclasses.replace(bundle, config=config).save_settings(folder)
+        print(f"Saved in {folder}.")
+
+
+def _numbers(texts: Sequence[str]) -> list[float]:
+    try:
+        return [float(text) for text in texts or [""]]
+    except ValueError:
+        raise UserError(f"Penalties are numbers such as 0,0.2, not {','.join(texts)!r}.") from None
+
+
+if __name__ == "__main__":
+    process.run(main)

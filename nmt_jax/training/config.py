@@ -1,0 +1,128 @@
+"""The settings of a run."""
+
+import dataclasses
+from typing import Any, Self
+
+from nmt_jax.bundle import BundleConfig
+from nmt_jax.config import Settings, as_text, describe, setting
+from nmt_jax.data import DataConfig, TokenizerConfig
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.errors import UserError
+from nmt_jax.evaluation.metrics import EvaluationConfig
+from nmt_jax.models import ModelConfig
+from nmt_jax.recipes import recipe_settings
+from nmt_jax.training.objectives import ObjectiveConfig
+from nmt_jax.training.optimizers import OptimizerConfig
+from nmt_jax.training.schedules import ScheduleConfig
+
+
+def _adjustable(default: Any, help: str, at_least: int = 1) -> Any:
+    return setting(default, help, at_least=at_least, resumable=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(Settings):
+    """The training loop."""
+
+    seed: int = setting(0, "Seeds the weights, batches and dropout.", at_least=0, below=2**31)
+    init_from: str | None = setting(
+        None, "Start from this model or workdir, with its network and tokenizers.", resumable=True
+    )
+    max_steps: int | None = _adjustable(None, "Stop after this many updates.")
+    max_epochs: int | None = _adjustable(None, "Stop after this many passes over the pairs.")
+    max_minutes: float | None = setting(
+        None, "Stop after this long, added up over resumes.", above=0, resumable=True
+    )
+    batch_tokens: int | None = setting(
+        4000,
+        "Source plus target tokens in an update, with padding, over all devices.",
+        at_least=1,
+        replaces=("batch_sentences",),
+    )
+    batch_sentences: int | None = setting(
+        None, "Or the most pairs in an update.", at_least=1, replaces=("batch_tokens",)
+    )
+    group_by_length: bool = setting(
+        True, "Batch pairs of similar length. False, the course's habit, needs batch_sentences."
+    )
+    buckets: int = setting(
+        8,
+        "The most batch shapes. Each takes a compilation and saves padding.",
+        at_least=1,
+        at_most=64,
+    )
+    micro_batches: int = _adjustable(1, "Accumulate each device's gradient in this many parts.")
+    precision: str = setting(
+        "float32",
+        "Of the operands of weight products. Weights, states and sums stay float32.",
+        choices=("float32", "bfloat16"),
+        resumable=True,
+    )
+    remat: bool = setting(
+        False, "Recompute each time step in the backward pass, to save memory.", resumable=True
+    )
+    eval_every: int | None = _adjustable(
+        None, "Steps between scores on dev. Unset: an epoch, but from 50 to 2000 steps."
+    )
+    best_by: str = setting(
+        "bleu", "The dev score that chooses the best model.", choices=("bleu", "perplexity")
+    )
+    checkpoint_every: int = _adjustable(500, "Steps between checkpoints. Dev scores add more.")
+    keep_checkpoints: int = _adjustable(3, "Latest checkpoints kept, beside the best.")
+    log_every: int = _adjustable(10, "Steps between lines of metrics.jsonl.")
+    score_test: bool = setting(
+        True, "Score the test set at the end. Turn it off while tuning.", resumable=True
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig(Settings):
+    """All that `train` needs. `update` takes the dotted names of the command's flags."""
+
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    tokenizer: TokenizerConfig = dataclasses.field(default_factory=TokenizerConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
+    evaluation: EvaluationConfig = dataclasses.field(default_factory=EvaluationConfig)
+
+    @classmethod
+    def from_recipe(cls, name: str) -> Self:
+        return cls().update(recipe_settings(name))
+
+    def for_bundle(self) -> BundleConfig:
+        return BundleConfig(model=self.model, decode=self.decode, evaluation=self.evaluation)
+
+    def check(self) -> None:
+        """Refuses settings that are valid alone but not together."""
+        train, kind = self.train, self.schedule.kind
+        if not (train.batch_tokens or train.batch_sentences):
+            raise UserError("Give --train.batch_tokens or --train.batch_sentences.")
+        if not (train.group_by_length or train.batch_sentences):
+            raise UserError("--train.group_by_length=false needs --train.batch_sentences.")
+        has_horizon = self.schedule.steps or train.max_steps or train.max_epochs
+        if kind in ("linear", "halving") and not has_horizon:
+            raise UserError(
+                f"The {kind} schedule needs --train.max_steps, --train.max_epochs or "
+                "--schedule.steps."
+            )
+        if kind == "constant" and not (has_horizon or train.max_minutes):
+            raise UserError("With a constant rate, nothing ends the run. Give --train.max_steps.")
+
+    def check_resumes(self, earlier: "RunConfig") -> None:
+        """Refuses to continue the run of `earlier` if a setting changed that may not."""
+        now, before = self.flatten(), earlier.flatten()
+        changes = [
+            f"--{name} was {as_text(before[name]) or 'unset'} "
+            f"and is now {as_text(now[name]) or 'unset'}"
+            for name, field in describe(RunConfig).items()
+            if now[name] != before[name] and not field.resumable
+        ]
+        if changes:
+            raise UserError(
+                f"This workdir holds a run with other settings: {'; '.join(changes)}. "
+                "Pass its flags.cfg to --flagfile to resume it, or give a new --workdir."
+            )

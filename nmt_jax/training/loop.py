@@ -1,0 +1,118 @@
+"""The training loop: update, score dev, save, until a limit or the patience rule ends it."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+
+import jax
+
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.batching import Batches
+from nmt_jax.data.corpus import Pair
+from nmt_jax.training.checkpoints import Checkpoints, Record
+from nmt_jax.training.config import TrainConfig
+from nmt_jax.training.optimizers import TrainState
+from nmt_jax.training.reporting import Reporter
+from nmt_jax.training.schedules import learning_rate, uses_sgd
+from nmt_jax.training.signals import deferred_signals
+from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.validation import perplexity, score_dev
+from nmt_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
+
+
+def last_step(config: TrainConfig, steps_per_epoch: int) -> int | None:
+    """The step at which `max_steps` or `max_epochs` ends a run."""
+    limits = config.max_steps, config.max_epochs and config.max_epochs * steps_per_epoch
+    return min(filter(None, limits), default=None)
+
+
+@dataclasses.dataclass
+class Loop:
+    """Advances `state` and `record.progress`. `started` is when a run without pauses would have."""
+
+    record: Record
+    state: TrainState
+    batches: Batches
+    dev: Sequence[Pair]
+    strategy: DataParallel
+    checkpoints: Checkpoints
+    workdir: Workdir
+    started: float
+
+    def __post_init__(self) -> None:
+        self.config, self.progress = self.record.config, self.record.progress
+        self.last_step = last_step(self.config.train, len(self.batches))
+
+    def run(self) -> None:
+        config, progress = self.config.train, self.progress
+        eval_every = config.eval_every or min(max(len(self.batches), 50), 2000)
+        reporter = Reporter(self.workdir, progress.step, self.last_step, config.log_every)
+        with deferred_signals() as signals, contextlib.closing(reporter):
+            while not self.reason_to_stop():
+                self._update(reporter)
+                scheduled, interrupted = progress.step % eval_every == 0, bool(signals)
+                scores = scheduled or self.reason_to_stop()
+                if scores:
+                    self._score(reporter, scheduled)
+                if scores or interrupted or progress.step % config.checkpoint_every == 0:
+                    reporter.flush()
+                    self.checkpoints.save(self.state, self.record)
+                if interrupted:
+                    logger.info("Saved step %d. The same command resumes.", progress.step)
+                    return
+            if progress.scored_step != progress.step:  # A resume with a limit already reached.
+                self._score(reporter, scheduled=False)
+        logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
+
+    def reason_to_stop(self) -> str | None:
+        minutes, progress = self.config.train.max_minutes, self.progress
+        if self.last_step is not None and progress.step >= self.last_step:
+            return "the limit of steps or epochs"
+        if minutes is not None and progress.step > 0 and progress.seconds >= 60 * minutes:
+            return "the limit of minutes"
+        if progress.plateau.trials >= self.config.schedule.trials:
+            return "dev perplexity no longer improves"
+        return None
+
+    def _update(self, reporter: Reporter) -> None:
+        schedule, progress, step = self.config.schedule, self.progress, self.progress.step
+        batch = self.batches.get(*divmod(step, len(self.batches)))
+        rate = learning_rate(schedule, step, progress.horizon, progress.plateau.trials)
+        sgd = uses_sgd(schedule, step)
+        self.state, sums = self.strategy.step(self.state, batch, step, rate, sgd)
+        progress.step += 1
+        progress.seconds = time.monotonic() - self.started
+        position = {"step": progress.step, "epoch": progress.step / len(self.batches)}
+        reporter.add(position | {"seconds": progress.seconds, "learning_rate": rate}, sums)
+
+    def _score(self, reporter: Reporter, scheduled: bool) -> None:
+        """Scores dev, and keeps the model if it is the best so far."""
+        progress = self.progress
+        reporter.wait()
+        variables = jax.device_get(self.state.variables)
+        bundle = Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
+        scores = score_dev(bundle, self.dev)
+        progress.scored_step = progress.step
+        if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
+            progress.best_step, progress.best_merit = progress.step, merit
+            bundle.save(self.workdir.model, overwrite=True)
+        shown = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
+        reporter.add_scores(progress.step, shown)
+        line = "Step %d: dev perplexity %.2f, greedy BLEU %.2f%s"
+        logger.info(line, progress.step, *shown.values(), ", the best so far." if is_best else ".")
+        # A score that only marks a stop must not change how a resumed run continues.
+        if scheduled and self.config.schedule.kind == "patience":
+            self._apply_patience(scores.nll)
+
+    def _apply_patience(self, nll: float) -> None:
+        schedule, before = self.config.schedule, self.progress.plateau
+        self.progress.plateau = after = before.after(self.progress.step, nll, schedule.patience)
+        if before.trials < after.trials < schedule.trials:
+            logger.info("Returning to the weights of step %d, at half the rate.", after.best_step)
+            self.state = self.strategy.place(
+                self.checkpoints.read_state(after.best_step, self.state)
+            )

@@ -1,0 +1,65 @@
+"""What training minimises. An objective returns sums, which its caller divides once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.data import Batch
+from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.models import Dropout, Seq2Seq
+from nmt_jax.models.seq2seq import Variables
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(Settings):
+    """The loss."""
+
+    label_smoothing: float = setting(
+        0.1, "Share of each target's probability spread over the vocabulary.", at_least=0, below=1
+    )
+    per: str = setting(
+        "token", "What the summed loss is divided by.", choices=("token", "sentence")
+    )
+
+
+class Totals(NamedTuple):
+    """Sums over part of a batch. The loss to minimise is the whole batch's `loss / count`."""
+
+    loss: Float[Array, ""]
+    count: Float[Array, ""]
+    metrics: dict[str, Float[Array, ""]]
+
+
+Objective = Callable[[Variables, Batch, PRNGKeyArray, Int[Array, " batch"]], Totals]
+
+
+@dataclasses.dataclass(frozen=True)
+class MaximumLikelihood:
+    """The negative of GNMT's O_ML (equation 7), with optional label smoothing."""
+
+    model: Seq2Seq
+    config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
+
+    def __call__(
+        self,
+        variables: Variables,
+        batch: Batch,
+        key: PRNGKeyArray,
+        rows: Int[Array, " batch"] | None = None,
+    ) -> Totals:
+        """`rows` number this part's sentences in the whole batch, so each keeps its dropout."""
+        model = self.model.bind(variables)
+        rows = jnp.arange(len(batch.source)) if rows is None else rows
+        dropout = Dropout.for_rows(model.config.dropout, key, rows)
+        features = model(batch.source, batch.source != PAD, batch.target_input, dropout=dropout)
+        losses, nll = model.token_losses(features, batch.target, self.config.label_smoothing)
+
+        real = batch.target != PAD
+        tokens, sentences = (jnp.sum(x, dtype=jnp.float32) for x in (real, real[:, 0]))
+        metrics = {"nll": jnp.sum(nll, where=real), "tokens": tokens, "sentences": sentences}
+        count = tokens if self.config.per == "token" else sentences
+        return Totals(jnp.sum(losses, where=real), count, metrics)

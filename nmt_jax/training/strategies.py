@@ -1,0 +1,93 @@
+"""How an update is spread over devices. Nothing else in training knows how many there are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int, PyTree
+
+from nmt_jax.data import Batch
+from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.models.seq2seq import Variables
+from nmt_jax.training.objectives import Objective, Totals
+from nmt_jax.training.optimizers import Optimizer, TrainState
+
+_AXIS = "devices"
+
+
+class DataParallel:
+    """Synchronous replicas under `pmap`: each device has all the weights and a part of the batch.
+
+    Gradients and counts are summed over micro-batches and devices, and divided once. The gradient
+    and the optimiser are two programs, so the second is not compiled again for each batch shape.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Optimizer,
+        *,
+        seed: int,
+        micro_batches: int = 1,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
+        self._objective, self._seed, self._micro_batches = objective, seed, micro_batches
+        self.devices = list(devices or jax.local_devices())
+        mesh = jax.sharding.Mesh(np.array(self.devices), (_AXIS,))
+        self._replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._gradient = jax.pmap(
+            self._mean_gradient,
+            _AXIS,
+            in_axes=(None, 0, 0, None),
+            out_axes=None,
+            devices=self.devices,
+        )
+        self._update = jax.jit(optimizer.update, donate_argnums=0, out_shardings=self._replicated)
+
+    def place(self, state: TrainState) -> TrainState:
+        """Copies a state to every device."""
+        return jax.device_put(state, self._replicated, may_alias=False)
+
+    def step(
+        self, state: TrainState, batch: Batch, step: int, rate: float, sgd: bool
+    ) -> tuple[TrainState, dict[str, Array]]:
+        """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
+        parts = len(self.devices), self._micro_batches
+        rows = len(batch.source) + -len(batch.source) % np.prod(parts)
+
+        def divide(x: np.ndarray) -> np.ndarray:
+            padded = np.pad(x, ((0, rows - len(x)), (0, 0)), constant_values=PAD)
+            return padded.reshape(*parts, -1, x.shape[1])
+
+        numbers = np.arange(rows, dtype=np.int32).reshape(*parts, -1)
+        batch = jax.tree.map(divide, batch)
+        gradient, totals = self._gradient(state.variables, batch, numbers, np.int32(step))
+        state, norm = self._update(state, gradient, np.float32(rate), np.bool_(sgd))
+        sums = {"loss": totals.loss, "count": totals.count, "gradient_norm": norm}
+        return state, totals.metrics | sums
+
+    def _mean_gradient(
+        self, variables: Variables, batch: Batch, rows: Int[Array, "micro batch"], step: Array
+    ) -> tuple[PyTree, Totals]:
+        key = jax.random.fold_in(jax.random.key(self._seed), step)
+
+        def loss(params: PyTree, batch: Batch, rows: Array) -> tuple[Array, Totals]:
+            totals = self._objective({**variables, "params": params}, batch, key, rows)
+            return totals.loss, totals
+
+        def sums(part: PyTree) -> tuple[PyTree, Totals]:
+            return jax.grad(loss, has_aux=True)(variables["params"], *part)
+
+        first = jax.tree.map(lambda x: x[0], (batch, rows))
+        if self._micro_batches == 1:
+            total = sums(first)
+        else:
+            zeros = optax.tree.zeros_like(jax.eval_shape(sums, first))
+            total, _ = jax.lax.scan(
+                lambda total, part: (optax.tree.add(total, sums(part)), None), zeros, (batch, rows)
+            )
+        gradient, totals = jax.lax.psum(total, _AXIS)
+        return optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient), totals

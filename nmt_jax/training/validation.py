@@ -1,0 +1,45 @@
+"""Scores of the current weights on dev."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.corpus import Pair
+from nmt_jax.data.tokenizers.base import MAX_TOKENS
+from nmt_jax.errors import UserError
+from nmt_jax.evaluation import evaluate
+from nmt_jax.inference import Inference
+from nmt_jax.translator import Translator
+
+_MOST_NLL = 700.0  # Its exponential is still a float.
+
+
+def perplexity(nll: float) -> float:
+    return math.exp(min(nll, _MOST_NLL))
+
+
+class DevScores(NamedTuple):
+    nll: float  # Per token, counting EOS.
+    bleu: float  # Of greedy output, which costs a fraction of a beam search.
+
+    def merit(self, best_by: str) -> list[float]:
+        """Larger is better. Perplexity breaks ties in BLEU, which starts at zero."""
+        return [self.bleu, -self.nll] if best_by == "bleu" else [-self.nll]
+
+
+def score_dev(bundle: Bundle, pairs: Sequence[Pair]) -> DevScores:
+    tokenizers, config = bundle.tokenizers, bundle.config
+    source_ids = [tokenizers.source.encode(pair.source)[:MAX_TOKENS] for pair in pairs]
+    target_ids = [tokenizers.target.encode(pair.target)[:MAX_TOKENS] for pair in pairs]
+    inference = Inference([bundle.model], [bundle.variables], never_output=())
+    log_probs = inference.score(source_ids, target_ids, config.decode.batch_size)
+    nll = -float(log_probs.sum()) / sum(len(ids) + 1 for ids in target_ids)
+    if not math.isfinite(nll):
+        raise UserError("Training diverged: lower --schedule.learning_rate, in a new workdir.")
+
+    sources, references = zip(*pairs, strict=True)
+    hypotheses = Translator(bundle).translate(sources, beam_size=1, temperature=None)
+    tokenizer = config.evaluation.bleu_tokenizer
+    scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
+    return DevScores(nll, scores["bleu"])
