@@ -12,7 +12,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 from absl import flags
 
@@ -49,13 +49,10 @@ def main(argv: Sequence[str]) -> None:
     if pictures and contents(pictures):
         raise UserError(f"{pictures} is not empty. Give a new folder for the pictures.")
     translator = Translator.load(given.model_dir)
-    at_terminal = given.input == STANDARD_STREAM and sys.stdin.isatty()
-    results = translator.stream(
-        stream_lines(given.input, given.encoding),
-        given.nbest,
-        attention=pictures is not None,
-        **dict(arguments.changes, **({"window": 1} if at_terminal else {})),
-    )
+    options: dict[str, Any] = dict(arguments.changes, attention=pictures is not None)
+    if given.input == STANDARD_STREAM and sys.stdin.isatty():
+        options["window"] = 1  # A person is waiting for each line.
+    results = translator.stream(stream_lines(given.input, given.encoding), given.nbest, **options)
     cut_off = 0
     with _open_output(given.output, given.input, given.model_dir) as output:
         for number, found in enumerate(results, start=1):

@@ -22,6 +22,8 @@ from nmt_jax.files import PathLike, contents, local_path, replacing, write_lines
 from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
 from nmt_jax.models.seq2seq import Variables
 
+__all__ = ["Bundle"]
+
 FORMAT = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "weights.npz"
 

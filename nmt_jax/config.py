@@ -13,6 +13,8 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from nmt_jax.errors import UserError
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -103,6 +105,7 @@ class Settings:
                 hint = f" Did you mean {close[0]}?" if close else ""
                 raise UserError(f"There is no setting {name!r}.{hint}")
             field = fields[name]
+            value = value.item() if isinstance(value, np.generic) else value
             values[name] = field.parse(value) if isinstance(value, str) else value
             field.check(values[name])
             if values[name] is not None:
@@ -111,7 +114,6 @@ class Settings:
         return _assemble(type(self), values, "")
 
 
-@functools.cache
 def describe(cls: type, prefix: str = "") -> dict[str, Setting]:
     """The settings of a `Settings` class and of the groups inside it, by dotted name."""
     found = {}

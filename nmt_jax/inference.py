@@ -20,7 +20,8 @@ from nmt_jax.models.seq2seq import Variables
 Ids = Sequence[int]
 
 _LEAST_WIDTH = 16
-_FULL_BATCH_WIDTH = 64  # Wider batches have fewer rows, which bounds their memory.
+# Past either of these a batch has fewer rows, which bounds its memory.
+_FULL_BATCH_WIDTH, _FULL_BATCH_BEAM = 64, 16
 
 
 class Inference:
@@ -50,7 +51,9 @@ class Inference:
         else:
             traced, static = {"temperature": config.temperature}, {"samples": nbest}
 
-        for members, rows, width in _batches([len(ids) for ids in sources], config.batch_size):
+        hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
+        batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
+        for members, rows, width in _batches([len(ids) for ids in sources], batch_size):
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
@@ -75,8 +78,8 @@ class Inference:
         lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
         scores = np.zeros(len(sources))
         for members, rows, width in _batches(lengths, batch_size):
-            sides = ([side[i] for i in members] for side in (sources, targets))
-            batch = make_batch(next(sides), next(sides), rows, (width, width))
+            sides = [sources[i] for i in members], [targets[i] for i in members]
+            batch = make_batch(*sides, rows, (width, width))
             scores[members] = np.asarray(_score(self._variables, batch, self._models))[
                 : len(members)
             ]

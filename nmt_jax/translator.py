@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -73,7 +74,7 @@ class Translator:
     @classmethod
     def load(cls, model_dir: PathLike | Sequence[PathLike], *others: PathLike) -> Self:
         """Loads a saved model or a workdir's best. Several make an ensemble."""
-        folders = list(model_dir) if isinstance(model_dir, list | tuple) else [model_dir]
+        folders = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
         return cls(*map(Bundle.load, [*folders, *others]))
 
     def translate(self, sources: Iterable[str], **search: Any) -> list[str]:
@@ -133,7 +134,7 @@ class Translator:
         wanted = nbest if sampling or nbest == 1 else config.beam_size
         for i, hypotheses in self._inference.search(sources, numbers, config, wanted, attention):
             pieces = self.tokenizers.source.split(lines[numbers[i]])[:MAX_TOKENS]
-            slots = np.flatnonzero(np.isfinite(hypotheses.scores))
+            slots = np.flatnonzero(np.isfinite(hypotheses.scores)).tolist()
             found = [self._translation(hypotheses, slot, pieces) for slot in slots]
             if not found:
                 raise UserError(

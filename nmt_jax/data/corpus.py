@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import NamedTuple
 
 from nmt_jax.data.text import read_lines, stream_lines
@@ -22,9 +22,7 @@ class Splits(NamedTuple):
     test: list[Pair]
 
 
-def check_aligned(
-    name: object, lines: Sequence[str], other_name: object, other: Sequence[str]
-) -> None:
+def check_aligned(name: object, lines: Sized, other_name: object, other: Sized) -> None:
     """Refuses two texts that should match line by line and cannot."""
     if len(lines) != len(other):
         raise UserError(

@@ -12,6 +12,7 @@ from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path
 
 STANDARD_STREAM = "-"
+_ADVICE = "Name its encoding with --encoding."
 
 # Whatever else `str.splitlines` breaks at becomes a space, and byte order marks vanish.
 _CLEANING = str.maketrans(
@@ -24,10 +25,11 @@ def clean_line(line: str) -> str:
     return line.rstrip("\r\n").translate(_CLEANING)
 
 
-def stream_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
+def stream_lines(
+    path: PathLike, encoding: str = "utf-8", *, advice: str = _ADVICE
+) -> Iterator[str]:
     """The clean lines of a file, of a `.gz` file, or of standard input for `-`."""
     name = "Standard input" if path == STANDARD_STREAM else str(path)
-    advice = "Name its encoding with --encoding (--data.encoding in training)."
     try:
         with _open(path) as binary:
             text = io.TextIOWrapper(binary, encoding=encoding, newline="\n")
@@ -49,9 +51,9 @@ def stream_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[str]:
         raise UserError(f"Cannot read {name}: {error.strerror}.") from None
 
 
-def read_lines(path: PathLike, encoding: str = "utf-8") -> list[str]:
+def read_lines(path: PathLike, encoding: str = "utf-8", *, advice: str = _ADVICE) -> list[str]:
     """All that `stream_lines` gives."""
-    return list(stream_lines(path, encoding))
+    return list(stream_lines(path, encoding, advice=advice))
 
 
 def _open(path: PathLike) -> contextlib.AbstractContextManager[IO[bytes] | Any]:

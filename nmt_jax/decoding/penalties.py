@@ -21,4 +21,4 @@ def cp(
 ) -> Float[Array, " n"]:
     """The coverage penalty, beta sum_i log min(sum_j p_ij, 1), given the sums over j."""
     logs = jnp.log(jnp.clip(coverage, _LEAST_COVERAGE, 1))
-    return beta * jnp.sum(jnp.where(mask[None], logs, 0), axis=-1)
+    return jnp.sum(jnp.where(mask[None], logs, 0), axis=-1) * beta

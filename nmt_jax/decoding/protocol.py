@@ -1,7 +1,7 @@
 """All that a search knows of a model, and what it returns."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def append(
 ) -> Hypotheses:
     """Writes step `time` of every hypothesis, and leaves the scores to the caller."""
 
-    def write(history: Array | None, now: Array) -> Array | None:
+    def write(history: Array | None, now: Array) -> Any:
         if history is None:
             return None
         # Under vmap this select stays one fused pass, where an indexed update becomes a scatter.

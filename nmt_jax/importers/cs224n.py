@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,11 @@ logger = logging.getLogger(__name__)
 
 ORDERS = ("context_first", "hidden_first")  # [a_t ; h_t] as in the handout, or [h_t ; a_t].
 _MOST_TRIED_PAIRS = 256
+_COURSE_WEIGHT = re.compile(
+    r"model_embeddings\.(source|target)\.weight"
+    r"|(encoder|decoder)\.(weight|bias)_[ih]h(_l0(_reverse)?)?"
+    r"|(h|c|att|combined_output|target_vocab)_projection\.weight"
+)
 
 
 def import_cs224n(
@@ -60,7 +66,7 @@ def convert_weights(state: Mapping[str, Any], order: str = ORDERS[0]) -> Variabl
     """Our weights, from a `state_dict` of the course's PyTorch model."""
 
     def weight(name: str) -> np.ndarray:
-        return np.array(state[name], np.float32)
+        return np.asarray(state[name]).astype(np.float32)
 
     def lstm(name: str, suffix: str = "") -> dict[str, np.ndarray]:
         return {
@@ -109,8 +115,8 @@ def _unpickle(checkpoint: PathLike) -> Any:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise UserError(
-                f"{checkpoint} holds something other than tensors and the course's vocabulary, "
-                "so it is not loaded: that could run code."
+                f"{checkpoint} is not a PyTorch file of just tensors and the course's vocabulary. "
+                "Anything else could run code, so it is not loaded."
             ) from None
         except Exception as error:  # PyTorch raises almost anything for a damaged file.
             raise UserError(f"{checkpoint} is not a whole PyTorch file: {error!r}") from None
@@ -134,7 +140,7 @@ def _bundle(saved: Any, order: str) -> Bundle:
     state = saved["state_dict"]
     bundle = Bundle(config, convert_weights(state, order), tokenizers)
     check_weights(bundle.variables, expected_weights(bundle.model))
-    if extra := [name for name in state if "bias" in name and "coder.bias_" not in name]:
+    if extra := [name for name in state if not _COURSE_WEIGHT.fullmatch(name)]:
         raise UserError(f"The handout's model has no {extra[0]}.")
     return bundle
 

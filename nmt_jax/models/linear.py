@@ -62,8 +62,9 @@ class Layer(nn.Module):
         remat: Whether its loops recompute each step in the backward pass, to save memory.
     """
 
-    dtype: DTypeLike = dataclasses.field(default=jnp.float32, kw_only=True)
-    remat: bool = dataclasses.field(default=False, kw_only=True)
+    _: dataclasses.KW_ONLY
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     def linear(self, name: str, input_size: int, output_size: int) -> Linear:
         """Declares the weight matrix `name`. Call it from `setup`."""

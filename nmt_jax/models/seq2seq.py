@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import zlib
 from typing import Any, ClassVar
 
@@ -24,6 +25,7 @@ Mask = Bool[Array, "batch time"]
 Decoded = tuple[Float[Array, "batch time hidden"], Float[Array, "batch time source"], PyTree]
 Variables = dict[str, Any]
 
+_INPUT_DEVIATION = 0.25  # Of embedded tokens at the start. At 1, learning is clearly slower.
 _SIZE = {"at_least": 1, "at_most": 16384}
 _DEPTH = {"at_least": 1, "at_most": 64}
 
@@ -74,8 +76,8 @@ class Seq2Seq(Layer, abc.ABC):
     def setup(self) -> None:
         config, size = self.config, self.config.embed_size
         # Tied embeddings start small enough to be an output layer, and are scaled up as inputs.
-        self.input_scale = size**0.5 if config.tie_embeddings else 1.0
-        initializer = nn.initializers.normal(1 / self.input_scale)
+        self.input_scale = _INPUT_DEVIATION * size**0.5 if config.tie_embeddings else 1.0
+        initializer = nn.initializers.normal(_INPUT_DEVIATION / self.input_scale)
         self.target_table = self.param(
             "target_embedding", initializer, (self.target_vocab_size, size)
         )
@@ -165,6 +167,7 @@ def build_model(config: ModelConfig, source_vocab_size: int, target_vocab_size: 
     return ARCHITECTURES[config.architecture](config, source_vocab_size, target_vocab_size)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def initialize(model: Seq2Seq, key: Array) -> Variables:
     """Initial weights. Each depends on the key and on its own path alone."""
     tokens = jnp.zeros((1, 1), jnp.int32)

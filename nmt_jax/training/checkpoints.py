@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,13 +80,17 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+
+    @functools.cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        """Made on first use, because it creates the folder."""
         options = ocp.CheckpointManagerOptions(
             enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        return ocp.CheckpointManager(self._folder, options=options)
 
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps())
+        return sorted(self._manager.all_steps()) if self._folder.exists() else []
 
     def save(self, state: TrainState, record: Record) -> None:
         """Adds a checkpoint, then deletes all but the latest few and the best."""

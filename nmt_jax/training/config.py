@@ -9,6 +9,7 @@ from nmt_jax.data import DataConfig, TokenizerConfig
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
+from nmt_jax.files import local_path
 from nmt_jax.models import ModelConfig
 from nmt_jax.recipes import recipe_settings
 from nmt_jax.training.objectives import ObjectiveConfig
@@ -26,7 +27,7 @@ class TrainConfig(Settings):
 
     seed: int = setting(0, "Seeds the weights, batches and dropout.", at_least=0, below=2**31)
     init_from: str | None = setting(
-        None, "Start from this model or workdir, with its network and tokenizers.", resumable=True
+        None, "Start from this model or workdir, with its network and tokenizers."
     )
     max_steps: int | None = _adjustable(None, "Stop after this many updates.")
     max_epochs: int | None = _adjustable(None, "Stop after this many passes over the pairs.")
@@ -92,6 +93,12 @@ class RunConfig(Settings):
     @classmethod
     def from_recipe(cls, name: str) -> Self:
         return cls().update(recipe_settings(name))
+
+    def with_absolute_paths(self) -> Self:
+        """The same run, with its files named so that they are found from any folder."""
+        origin = self.train.init_from and str(local_path(self.train.init_from).absolute())
+        config = dataclasses.replace(self, data=self.data.with_absolute_paths())
+        return config.update({"train.init_from": origin})
 
     def for_bundle(self) -> BundleConfig:
         return BundleConfig(model=self.model, decode=self.decode, evaluation=self.evaluation)

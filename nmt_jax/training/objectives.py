@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nmt_jax.config import Settings, setting
@@ -26,7 +26,8 @@ class ObjectiveConfig(Settings):
     )
 
 
-class Totals(NamedTuple):
+@struct.dataclass
+class Totals:
     """Sums over part of a batch. The loss to minimise is the whole batch's `loss / count`."""
 
     loss: Float[Array, ""]

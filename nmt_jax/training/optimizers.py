@@ -75,14 +75,15 @@ def _labels(params: PyTree) -> PyTree:
 
 
 def _orthogonalize(matrix: Float[Array, "i o"]) -> Float[Array, "i o"]:
-    """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1.
+    """Muon (Jordan et al. 2024): Newton-Schulz steps bring the singular values near 1.
 
-    The result is scaled to the usual size of an Adam update, so that one rate serves both.
+    Three steps learn as fast here as the usual five. The result is scaled to a little under the
+    usual size of an Adam update, so that one rate serves both.
     """
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x /= jnp.linalg.norm(x) + 1e-12
-    for _ in range(5):
+    for _ in range(3):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return (x.T if tall else x) * 0.25 * max(matrix.shape) ** 0.5
+    return (x.T if tall else x) * 0.15 * max(matrix.shape) ** 0.5

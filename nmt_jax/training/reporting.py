@@ -4,8 +4,9 @@ import importlib.util
 import json
 import logging
 import math
+import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import jax
@@ -47,8 +48,8 @@ class Reporter:
         self._unread: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._skips_in_a_row = 0
-        self._first_step = step
-        self._started = self._written = self._shown = time.monotonic()
+        self._step_seconds: deque[float] = deque(maxlen=25)
+        self._written = self._shown = time.monotonic()
 
     def add(self, position: dict[str, Any], sums: dict[str, jax.Array]) -> None:
         """Notes an update. `position` has its "step" and whatever else belongs in its line."""
@@ -103,11 +104,13 @@ class Reporter:
     def _write(self, record: dict[str, Any]) -> None:
         sums, now = self._sums, time.monotonic()
         if sums["updates"]:
+            seconds = sums["seconds"] or now - self._written
+            self._step_seconds.append(seconds / sums["updates"])
             record |= {
                 "loss": sums["loss"] / sums["count"],
                 "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
                 "gradient_norm": sums["gradient_norm"] / sums["updates"],
-                "tokens_per_second": sums["tokens"] / (sums["seconds"] or now - self._written),
+                "tokens_per_second": sums["tokens"] / seconds,
             }
             self._show(record, now)
         if sums["skipped"]:
@@ -128,7 +131,9 @@ class Reporter:
             f"{record['train_perplexity']:.2f}, {record['tokens_per_second']:,.0f} target tokens/s"
         )
         if last:
-            left = (now - self._started) / (step - self._first_step) * (last - step)
+            left = statistics.median_low(self._step_seconds) * (
+                last - step
+            )  # Ignores compilations.
             status += f", {tqdm.format_interval(left)} left"
         if not self._bar.disable:
             self._bar.set_description_str(status)

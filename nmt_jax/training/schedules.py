@@ -16,7 +16,7 @@ class ScheduleConfig(Settings):
         "patience follows dev perplexity, and ends the run. linear and halving count steps.",
         choices=("patience", "linear", "halving", "constant"),
     )
-    learning_rate: float = setting(0.004, "The rate after warm-up.", above=0)
+    learning_rate: float = setting(0.006, "The rate after warm-up.", above=0)
     warmup_steps: int = setting(50, "The rate rises linearly over these.", at_least=0)
     steps: int | None = setting(
         None, "The horizon of a decay. Unset: the run's length at its first start.", at_least=1

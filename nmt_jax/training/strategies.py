@@ -1,5 +1,6 @@
 """How an update is spread over devices. Nothing else in training knows how many there are."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ class DataParallel:
     ) -> tuple[TrainState, dict[str, Array]]:
         """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
         parts = len(self.devices), self._micro_batches
-        rows = len(batch.source) + -len(batch.source) % np.prod(parts)
+        rows = len(batch.source) + -len(batch.source) % math.prod(parts)
 
         def divide(x: np.ndarray) -> np.ndarray:
             padded = np.pad(x, ((0, rows - len(x)), (0, 0)), constant_values=PAD)

@@ -9,15 +9,19 @@ from typing import Any
 import filelock
 
 from nmt_jax.config import as_text
+from nmt_jax.data.corpus import Splits
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, contents, local_path, write_lines
 from nmt_jax.registry import user_modules
 from nmt_jax.training.config import RunConfig
 
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a scheduler may create these before we start.
+_HEADER = "# The settings of an nmt_jax run. Pass this file to --flagfile to repeat it."
 
 
 class Workdir:
+    """The names of a run's files, and the rules for claiming the folder."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path).absolute()
         self.flags = self.path / "flags.cfg"
@@ -34,7 +38,12 @@ class Workdir:
     def check_is_ours(self) -> None:
         """Refuses a folder that holds anything but a run."""
         found = [path for path in contents(self.path) if path.suffix not in _LOG_SUFFIXES]
-        if found and self.flags not in found:
+        has_our_flags = self.flags.is_file() and self.flags.read_bytes().startswith(
+            _HEADER.encode()
+        )
+        if found and not (
+            has_our_flags or {self.flags, self.metrics, self.checkpoints} <= {*found}
+        ):
             raise UserError(
                 f"{self.path} holds {found[0].name} and is not the workdir of a run. "
                 "Give a new or empty folder."
@@ -50,17 +59,22 @@ class Workdir:
         except filelock.Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
 
-    def has_flags(self, config: RunConfig) -> bool:
-        lines = "".join(f"{line}\n" for line in _flag_lines(config))
-        return self.flags.exists() and self.flags.read_bytes() == lines.encode()
-
-    def write_flags(self, config: RunConfig) -> None:
-        write_lines(self.flags, _flag_lines(config))
+    def write_inputs(self, config: RunConfig, splits: Splits) -> None:
+        """Writes the flags and the scored sentences. If any changed, earlier results are void."""
+        files = {self.flags: list(_flag_lines(config))}
+        for name, pairs in (("dev", splits.dev), ("test", splits.test)):
+            files[self.text(name, "source")] = [pair.source for pair in pairs]
+            files[self.text(name, "reference")] = [pair.target for pair in pairs]
+        for path, lines in files.items():
+            if not path.exists() or path.read_bytes() != "\n".join([*lines, ""]).encode():
+                self.results.unlink(missing_ok=True)
+                write_lines(path, lines)
 
     def write_results(self, results: dict[str, Any]) -> None:
         write_lines(self.results, [json.dumps(results, indent=2)])
 
 
 def _flag_lines(config: RunConfig) -> Iterable[str]:
+    yield _HEADER
     yield from (f"--import={module}" for module in user_modules())
     yield from (f"--{name}={as_text(value)}" for name, value in config.flatten().items())
