@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import pytest
+
+from experiments import evaluate, translate, tune_penalties
+from nmt_jax import Translator, UserError
+from nmt_jax.data.text import read_lines
+from tests.tiny import python, toy_splits, write_corpus
+
+SOURCES = [pair.source for pair in toy_splits().dev[:2]]
+
+
+@pytest.fixture
+def run_translate(toy_workdir, tmp_path):
+    def run(content, *flags):
+        (tmp_path / "in").write_bytes(content.encode())
+        paths = f"--input={tmp_path}/in", f"--output={tmp_path}/out"
+        translate.main([f"--model_dir={toy_workdir}", *paths, *flags])
+        return (tmp_path / "out").read_bytes().decode()
+
+    return run
+
+
+def test_train_then_translate_as_processes(tmp_path):
+    flags = [f"--{name}={path}" for name, path in write_corpus(tmp_path).items()]
+    flags += ["--recipe=quickstart", "--train.max_steps=2", "--workdir=run"]
+    trained = python("-m", "experiments.train", *flags, cwd=tmp_path)
+    assert trained.returncode == 0 and trained.stderr.startswith(b"Devices: "), trained.stderr
+    labels = [line.split()[:2] for line in trained.stdout.decode().splitlines()]
+    assert labels == [[split, x] for split in ("dev:", "test:") for x in ("BLEU", "chrF")]
+
+    text = "La niña.\n\nEl gato.".encode()
+    command = "-m", "experiments.translate", "--model_dir=run"
+    translated = python(*command, stdin=text, cwd=tmp_path, LC_ALL="C")
+    expected = Translator.load(tmp_path / "run").translate(["La niña.", "", "El gato."])
+    assert translated.stdout.decode().split("\n") == [*expected, ""]
+
+
+def test_a_mistake_ends_with_one_message():
+    result = python("-m", "experiments.translate", "--model_dir=nowhere")
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert (
+        result.stderr.startswith(b"Error: There is no model in") and result.stderr.count(b"\n") == 1
+    )
+
+
+def test_t1_t2_one_line_out_for_each_line_in(run_translate, toy_workdir):
+    first, second = Translator.load(toy_workdir).translate(SOURCES)
+    messy = f"\ufeff{SOURCES[0].replace(' ', chr(0x2028), 1)}\r\n\r\n  \r\n{SOURCES[1]}"
+    assert run_translate(messy) == f"{first}\n\n\n{second}\n"
+    assert run_translate("") == ""
+
+
+def test_nbest_as_text_and_json(run_translate):
+    content, flags = f"{SOURCES[0]}\n\n", ("--nbest=3", "--beam_size=5")
+    first, blank = map(json.loads, run_translate(content, *flags, "--format=jsonl").splitlines())
+    texts, scores = ([x[name] for x in first["nbest"]] for name in ("text", "score"))
+    assert len(set(texts)) == 3 and scores == sorted(scores, reverse=True) and blank["text"] == ""
+    assert run_translate(content, *flags).splitlines() == [*texts, "", "", ""]
+
+
+def test_attention_is_drawn_with_any_text(run_translate, tmp_path):
+    run_translate(f"{SOURCES[0]}\n\n$\\frac{{$ gato\n", f"--attention_dir={tmp_path}/pictures")
+    pictures = sorted((tmp_path / "pictures").iterdir())
+    assert [x.name for x in pictures] == ["1.png", "3.png"]
+    assert all(x.read_bytes().startswith(b"\x89PNG") for x in pictures)
+
+
+def test_r9_a_refused_or_failed_translation_loses_nothing(run_translate, toy_workdir, tmp_path):
+    for output in (tmp_path / "in", toy_workdir / "model" / "weights.npz"):
+        with pytest.raises(UserError, match="one of the inputs"):
+            run_translate("El gato.\n", f"--output={output}")
+    earlier = run_translate("El gato.\n")
+    with pytest.raises(UserError, match="is not ascii text"):
+        run_translate("La niña.\n", "--encoding=ascii")
+    assert (tmp_path / "out").read_text() == earlier
+
+
+def test_t12_evaluate_equals_the_sacrebleu_command(toy_workdir, tmp_path, capsys):
+    reference, hypothesis = toy_workdir / "test.reference.txt", tmp_path / "hypothesis"
+    hypothesis.write_text(reference.read_text().replace("the ", "ＴＨＥ² "), "utf-8")
+    evaluate.main([f"--reference={reference}", f"--hypothesis={hypothesis}", "--format=json"])
+    ours = json.loads(capsys.readouterr().out)
+    theirs = python("-m", "sacrebleu", reference, "-i", hypothesis, "-m", "bleu", "chrf", "-w", "6")
+    bleu, chrf = json.loads(theirs.stdout)
+    assert (ours["bleu"], ours["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-6)
+    assert ours["signature"] == bleu["signature"] and ours["bleu"] < 100
+
+
+def test_evaluate_from_a_model_repeats_the_runs_score(toy_workdir, capsys):
+    files = [f"--{x}={toy_workdir}/test.{x}.txt" for x in ("source", "reference")]
+    evaluate.main([f"--model_dir={toy_workdir}", *files, "--metric=bleu"])
+    scores = json.loads((toy_workdir / "results.json").read_text())["test"]
+    assert (
+        capsys.readouterr().out == f"BLEU {scores['bleu']:.2f} (sacreBLEU {scores['signature']})\n"
+    )
+
+
+def test_t5_evaluate_names_both_files_and_counts(toy_workdir, tmp_path):
+    (tmp_path / "short").write_text("a\n")
+    with pytest.raises(UserError, match=r"short has 1 lines but .*reference\.txt has 200"):
+        evaluate.main(
+            [f"--reference={toy_workdir}/dev.reference.txt", f"--hypothesis={tmp_path}/short"]
+        )
+
+
+def test_tuning_prints_the_grid_and_saves_only_when_asked(toy_workdir, tmp_path, capsys):
+    workdir = shutil.copytree(toy_workdir, tmp_path / "run")
+    flags = [
+        f"--model_dir={workdir}",
+        "--length_penalties=10,0.4",
+        "--coverage_penalties=0",
+        "--beam_size=5",
+    ]
+    before = read_lines(workdir / "model" / "model.json")
+    tune_penalties.main(flags)
+    header, row, best = capsys.readouterr().out.splitlines()
+    assert header.split()[-2:] == ["10", "0.4"] and float(row.split()[1]) < float(row.split()[2])
+    assert best.startswith("Best: --length_penalty=0.4 --coverage_penalty=0,")
+    assert read_lines(workdir / "model" / "model.json") == before
+    tune_penalties.main([*flags, "--save"])
+    saved = Translator.load(workdir).bundles[0].config.decode
+    assert (saved.length_penalty, saved.coverage_penalty, saved.beam_size) == (0.4, 0, 1)

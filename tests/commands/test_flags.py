@@ -1,0 +1,92 @@
+import importlib
+
+import pytest
+
+from experiments import train
+from nmt_jax import UserError
+from nmt_jax.config import describe
+from nmt_jax.recipes import recipe_names
+from nmt_jax.training import RunConfig
+from tests.tiny import ROOT
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """The settings that `train` would run with."""
+
+    def parse(*argv):
+        seen = []
+        monkeypatch.setattr(train, "train", lambda config, workdir: seen.append(config) or {})
+        train.main(["--workdir=unused", *argv])
+        return seen[0]
+
+    return parse
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_each_recipe_is_also_a_flagfile(parse, recipe):
+    from_file = parse(f"--flagfile={ROOT}/experiments/configs/{recipe}.cfg")
+    assert from_file == parse(f"--recipe={recipe}") == RunConfig.from_recipe(recipe) != RunConfig()
+
+
+def test_flags_override_a_recipe_wherever_they_stand(parse):
+    config = parse("--train.batch_tokens", "99", "--recipe=cs224n", "--data.train_tsv=a.tsv")
+    assert (config.train.batch_tokens, config.train.batch_sentences) == (99, None)
+    assert config.data.name is None and config.model.dropout == 0.3
+
+
+@pytest.mark.parametrize("flag", ["--nomodel.residual", "--model.residual=false"])
+def test_booleans(parse, flag):
+    assert not parse(flag).model.residual and parse(flag, "--model.residual").model.residual
+
+
+def test_flags_cfg_repeats_the_run(parse, toy_workdir):
+    from nmt_jax.training.checkpoints import Checkpoints
+
+    config = parse("--flagfile", str(toy_workdir / "flags.cfg"))
+    assert config == Checkpoints(toy_workdir / "checkpoints").read_record(250).config
+    assert config.model.layers is None and "workdir" not in (toy_workdir / "flags.cfg").read_text()
+
+
+def test_a_flagfile_as_people_write_it(parse, tmp_path):
+    (tmp_path / "base.cfg").write_text("--recipe=quickstart\n--model.layers=2\n")
+    text = (
+        "\ufeff# Mine\r\n--flagfile=base.cfg\r\n\r\n  --model.layers=4  # deeper\r\n--train.seed=3"
+    )
+    (tmp_path / "mine.cfg").write_bytes(text.encode())
+    expected = RunConfig.from_recipe("quickstart").update({"model.layers": 4, "train.seed": 3})
+    assert parse(f"--flagfile={tmp_path}/mine.cfg") == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--model.residual false", "Line 1 of .* --name=value"),
+        ("--flagfile=a.cfg", "includes itself"),
+        ("--flagfile=absent.cfg", "Cannot read absent.cfg"),
+        ("--model.layer=2", "Did you mean: model.layers"),
+        ("--recipe=best", "quickstart"),
+        ("--import=no_such_module", "Cannot import"),
+    ],
+)
+def test_a_bad_flagfile_names_the_cause(parse, tmp_path, line, message):
+    (tmp_path / "a.cfg").write_text(line)
+    with pytest.raises(UserError, match=message):
+        parse(f"--flagfile={tmp_path}/a.cfg")
+
+
+def test_a_leftover_argument_is_refused(parse):
+    with pytest.raises(UserError, match="Unexpected argument 'false'"):
+        parse("--model.residual", "false")
+
+
+@pytest.mark.parametrize(
+    "name", ["train", "translate", "evaluate", "tune_penalties", "import_cs224n"]
+)
+def test_help_shows_an_example_and_fits_a_screen(name, capsys):
+    with pytest.raises(SystemExit) as stop:
+        importlib.import_module(f"experiments.{name}").main(["--help"])
+    text = capsys.readouterr().out
+    assert stop.value.code == 0 and f"python -m experiments.{name} --" in text
+    assert max(map(len, text.splitlines())) <= 100
+    assert name != "train" or all(f"  --{setting}" in text for setting in describe(RunConfig))

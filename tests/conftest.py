@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import filelock
+import jax
+import pytest
+
+from tests.tiny import tiny_run
+
+
+def configure_jax(name, value):
+    """Sets an option here and in the processes that tests start."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
+configure_jax("jax_numpy_rank_promotion", "raise")
+configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
+configure_jax("jax_optimization_level", "O0")  # Tiny models spend their time compiling.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """A folder for all workers. Compilations go there, and not into the user's cache."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    configure_jax("jax_compilation_cache_dir", str(folder / "compiled"))
+    configure_jax("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Finds a file of real data, or skips the test."""
+
+    def find(name):
+        path = Path(os.environ.get("NMT_JAX_DATA", "NMT_JAX_DATA-is-unset")).absolute() / name
+        if not path.exists():
+            pytest.skip(f"needs {name} in $NMT_JAX_DATA")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def toy_workdir(shared_folder):
+    """A finished run whose model translates the toy language. Tests must not change it."""
+    from nmt_jax.training import train
+
+    workdir = shared_folder / "toy"
+    changes = {"model.embed_size": 32, "model.hidden_size": 32, "train.batch_sentences": 64}
+    changes |= {"data.name": "toy-es-en", "train.max_steps": 250, "train.eval_every": 125}
+    with filelock.FileLock(shared_folder / "toy.lock"):
+        if not (workdir / "results.json").exists():
+            train(tiny_run(None, changes), workdir)
+    return workdir

@@ -1,0 +1,75 @@
+import logging
+
+import numpy as np
+import pytest
+
+from nmt_jax.data.batching import Batches, Sentences, choose_shapes, encode_pairs, make_batch
+from nmt_jax.data.corpus import Pair
+from tests.tiny import toy_tokenizers
+
+SIZES = [{"tokens": 400}, {"sentences": 16}, {"sentences": 16, "group_by_length": False}]
+
+
+def numbered_corpus(count=500):
+    """Pair i repeats the id 10 + i, from 1 to 60 times on each side."""
+    lengths = np.random.default_rng(0).integers(1, 61, (2, count))
+    return [Sentences([[10 + i] * n for i, n in enumerate(side)]) for side in lengths]
+
+
+def epoch(batches, number):
+    return [batches.get(number, i) for i in range(len(batches))]
+
+
+def members(batches):
+    return [int(i) - 10 for batch in batches for i in batch.source[:, 0] if i]
+
+
+def test_a_batch_shifts_its_target():
+    batch = make_batch([[7, 8]], [[9]], 2, (3, 3))
+    assert batch.source.tolist() == [[7, 8, 0], [0, 0, 0]]
+    assert batch.target.tolist() == [[9, 2, 0], [0, 0, 0]]
+    assert batch.target_input[0, :2].tolist() == [1, 9]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_each_epoch_has_every_pair_once_and_whole_in_few_shapes(size):
+    sources, targets = numbered_corpus()
+    batches = Batches(sources, targets, shapes=5, **size)
+    first, second = epoch(batches, 0), epoch(batches, 1)
+    assert sorted(members(first)) == sorted(members(second)) == list(range(500))
+    assert members(first) != members(second)
+    assert len({(b.source.shape, b.target.shape) for b in first + second}) <= 5
+    for batch in first:
+        chosen, real = members([batch]), batch.source[:, 0] > 0
+        assert ((batch.source[real] > 0).sum(axis=1) == sources.lengths[chosen]).all()
+        assert (
+            (batch.target[real] == batch.source[real, :1]).sum(1) == targets.lengths[chosen]
+        ).all()
+        assert batch.source.size + batch.target.size <= size.get("tokens", np.inf)
+        assert len(batch.source) <= size.get("sentences", np.inf)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_order_follows_from_the_seed_and_epoch(size):
+    def order(seed, *epochs):
+        batches = Batches(*numbered_corpus(), shapes=5, seed=seed, **size)
+        return [members(epoch(batches, number)) for number in epochs][-1]
+
+    assert order(1, 3) == order(1, 0, 5, 3) != order(2, 3)
+
+
+def test_shapes_go_where_the_pairs_are():
+    lengths = np.array([[3, 4]] * 100 + [[9, 8]] * 50 + [[8, 8], [20, 5], [5, 30]])
+    assert choose_shapes(lengths, 3).tolist() == [[3, 4], [9, 8], [20, 30]]
+
+
+def test_t6_empty_and_long_pairs_are_dropped_whole_and_counted(caplog):
+    tokenizers = toy_tokenizers("word")
+    pairs = [("gato", "cat"), ("", "dog"), ("vaca", " "), ("el " * 4, "the"), ("el", "the " * 4)]
+    with caplog.at_level(logging.INFO):
+        sources, targets = encode_pairs(
+            [*map(Pair._make, pairs), Pair("la la la", "a")], tokenizers, 3
+        )
+    assert [tokenizers.source.decode(ids) for ids in sources.take(range(2))] == ["gato", "la la la"]
+    assert [tokenizers.target.decode(ids) for ids in targets.take(range(2))] == ["cat", "a"]
+    assert "Dropped 2 training pairs with an empty side and 2 with more than 3" in caplog.text

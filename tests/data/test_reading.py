@@ -1,0 +1,135 @@
+import gzip
+import random
+
+import pytest
+
+from nmt_jax import UserError
+from nmt_jax.data import DataConfig, load_splits
+from nmt_jax.data.corpus import Pair, hold_out, read_pairs, read_tsv
+from nmt_jax.data.text import read_lines
+
+CLEAN = "el niño\n\nuno dos\n"
+
+
+def write(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN[:-1],
+        "\ufeff" + CLEAN,
+        *(CLEAN.replace("uno ", "uno" + x) for x in "\r\f\v\x1c\x85\u2028\u2029"),
+    ],
+)
+def test_t2_only_a_line_feed_ends_a_line(tmp_path, content):
+    assert read_lines(write(tmp_path / "text", content)) == ["el niño", "", "uno dos"]
+
+
+@pytest.mark.parametrize("content", ["", "\ufeff"])
+def test_t1_an_empty_file_has_no_lines(tmp_path, content):
+    assert read_lines(write(tmp_path / "text", content)) == []
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
+def test_t4_another_encoding_needs_its_name(tmp_path, encoding):
+    path = write(tmp_path / "text.es", CLEAN.encode(encoding))
+    with pytest.raises(UserError, match=r"text\.es.*--encoding"):
+        read_lines(path)
+    assert read_lines(path, encoding) == ["el niño", "", "uno dos"]
+
+
+def test_t5_sides_of_unequal_length(tmp_path):
+    with pytest.raises(UserError, match=r"a\.es has 3 lines but .*a\.en has 1"):
+        read_pairs(write(tmp_path / "a.es", CLEAN), write(tmp_path / "a.en", "x\n"))
+
+
+def test_t11_a_tsv_as_people_save_it(tmp_path):
+    text = '\ufeffen\tes\r\n"Hi\t"Hola\tCC-BY\r\n\r\n\t\t\r\nsay "a"\tdi "a"\tCC-BY\r\n\r\n'
+    path = write(tmp_path / "pairs.tsv.gz", gzip.compress(text.encode()))
+    assert read_tsv(path, (2, 1), header=True) == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "a,b\nc,d\n", "has no tabs"),
+        ("a.tsv", "a\tb\n\nc\n", "Line 3 .* 1 of the 2"),
+        ("a.tsv", "", "has no sentences"),
+        ("a.tsv", "a\tb\na\tc\na\td\n", "too few distinct"),
+        ("a.gz", gzip.compress(b"a\tb\n" * 100)[:-12], "not a whole gzip file"),
+        ("a.gz", "a\tb\n", "not a whole gzip file"),
+    ],
+)
+def test_a_bad_corpus_names_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        load_splits(DataConfig(train_tsv=str(write(tmp_path / name, content))))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "no training data"),
+        ({"train_source": "a"}, "--data.train_target"),
+        ({"train_tsv": "absent.tsv"}, "Cannot read absent.tsv"),
+        ({"train_tsv": "gs://bucket/a.tsv"}, "mount the bucket"),
+        ({"train_tsv": "a", "columns": "0,1"}, "two different numbers"),
+    ],
+)
+def test_bad_data_settings_name_the_cause(settings, message):
+    with pytest.raises(UserError, match=message):
+        load_splits(DataConfig(**settings))
+
+
+@pytest.mark.parametrize("distinct", [60, 3000])
+def test_held_out_pairs_share_no_side_with_the_rest(distinct):
+    rng = random.Random(distinct)
+    pairs = [
+        Pair(f"s {rng.randrange(distinct)}", f"t {rng.randrange(distinct)}") for _ in range(300)
+    ]
+    pairs += [Pair(source.replace(" ", "  "), "other") for source, _ in pairs[:100]]
+    rest, held = hold_out(pairs, 20)
+    assert len(held) == 20 and rest and hold_out(pairs[::-1], 20)[1] == held
+    for side in (0, 1):
+        words = [tuple(pair[side].split()) for pair in held]
+        assert len(set(words)) == 20 and not set(words) & {tuple(x[side].split()) for x in rest}
+
+
+def test_files_replace_a_named_data_set(tmp_path):
+    path = str(write(tmp_path / "a.tsv", "".join(f"s{i}\tt{i}\n" for i in range(100))))
+    named = DataConfig(name="toy-es-en")
+    assert list(map(len, load_splits(named.update({"train_tsv": path})))) == [90, 5, 5]
+    assert list(map(len, load_splits(named.update({"test_tsv": path})))) == [8000, 200, 100]
+
+
+def test_tatoeba_is_the_published_split(real_data):
+    real_data("tatoeba-es-en/spa-eng.zip")
+    for name, pairs in load_splits(DataConfig(name="tatoeba-es-en"))._asdict().items():
+        assert pairs == read_pairs(
+            *(real_data(f"tatoeba-es-en/{name}.{x}.gz") for x in ("es", "en"))
+        )
+
+
+def test_multi30k_has_its_published_sizes(real_data):
+    real_data("multi30k-de-en/train.de.gz")
+    splits = load_splits(DataConfig(name="multi30k-de-en"))
+    assert list(map(len, splits)) == [29000, 1014, 1000]
+    assert " und " in " ".join(pair.source for pair in splits.dev)
+
+
+def test_a_failed_download_says_where_the_file_belongs(tmp_path, monkeypatch):
+    def offline(*arguments, **options):
+        raise ConnectionError
+
+    monkeypatch.setattr("pooch.retrieve", offline)
+    monkeypatch.setenv("NMT_JAX_DATA", str(tmp_path))
+    with pytest.raises(UserError, match=f"Save it as {tmp_path}/tatoeba-es-en/spa-eng.zip"):
+        load_splits(DataConfig(name="tatoeba-es-en"))
+
+
+def test_the_toy_sets_share_no_sentence():
+    pairs = [pair for split in load_splits(DataConfig(name="toy-es-en")) for pair in split]
+    assert len({s for s, _ in pairs}) == len({t for _, t in pairs}) == len(pairs) == 8400

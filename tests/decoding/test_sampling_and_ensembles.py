@@ -1,0 +1,37 @@
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+
+from nmt_jax.decoding import beam_search, ensemble, sample
+from tests.decoding.chain import IDS, exhaustive, outputs, random_tables, step_of
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])
+def test_samples_follow_the_tempered_model(temperature):
+    table, attention = random_tables(3)
+    options = {"max_length": 4, "samples": 20000, "temperature": temperature}
+    drawn = jax.device_get(
+        sample(step_of(table, attention), 0, jax.random.key(0), **IDS, **options)
+    )
+    samples = list(map(tuple, outputs(drawn)))
+    counts, tempered = Counter(samples), np.asarray(jax.nn.log_softmax(table / temperature))
+    for log_prob, tokens in exhaustive(tempered, attention):
+        assert counts[tuple(tokens)] / 20000 == pytest.approx(np.exp(log_prob), abs=0.012)
+    own = {tuple(tokens): log_prob for log_prob, tokens in exhaustive(table, attention)}
+    for i in range(200):
+        assert drawn.finished[i] == (samples[i] in own)
+        assert drawn.log_probs[i] == pytest.approx(
+            own.get(samples[i], drawn.log_probs[i]), abs=1e-5
+        )
+
+
+def test_an_ensemble_averages_probabilities_and_attention():
+    (p, a), (q, b) = random_tables(0), random_tables(1)
+    step = ensemble([step_of(p, a), step_of(q, b)])
+    found = beam_search(step, (0, 0), beam_size=24, max_length=4, coverage_penalty=0.3, **IDS)
+    mean = np.log((np.exp(p) + np.exp(q)) / 2), (a + b) / 2
+    scores, tokens = zip(*exhaustive(*mean, beta=0.3), strict=True)
+    assert outputs(found) == list(tokens)
+    np.testing.assert_allclose(found.scores[:15], scores, rtol=1e-4)

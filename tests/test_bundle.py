@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from nmt_jax import UserError
+from nmt_jax.bundle import Bundle
+from tests.tiny import random_bundle
+
+
+@pytest.fixture
+def folder(tmp_path):
+    random_bundle(kind="wordpiece").save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_a_bundle_is_three_files_with_no_path(folder):
+    assert sorted(x.name for x in folder.iterdir()) == [
+        "model.json",
+        "shared.tokenizer",
+        "weights.npz",
+    ]
+    assert all(str(folder).encode() not in x.read_bytes() for x in folder.iterdir())
+
+
+@pytest.mark.parametrize("name", ["model.json", "shared.tokenizer", "weights.npz"])
+@pytest.mark.parametrize("size", [0, 101])
+def test_a_truncated_file_is_named(folder, name, size):
+    (folder / name).write_bytes((folder / name).read_bytes()[:size])
+    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
+        Bundle.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "format 2.*Upgrade"),
+        ({"tokenizer": "os.system"}, "Unknown tokenizer"),
+        ({"model.cell": "mine"}, "Unknown cell 'mine'.*--import"),
+        ({"model.hidden_size": 7}, r"The weight params/.* is .*, but the settings"),
+        ({"model.layers": 10**9}, "at most 64"),
+    ],
+)
+def test_an_edited_description_names_the_cause(folder, change, message):
+    description = json.loads((folder / "model.json").read_text())
+    (description["settings"] if "." in next(iter(change)) else description).update(change)
+    (folder / "model.json").write_text(json.dumps(description))
+    with pytest.raises(UserError, match=message):
+        Bundle.load(folder)
+
+
+def test_r9_saving_never_overwrites_by_accident(folder):
+    with pytest.raises(UserError, match="not empty"):
+        random_bundle().save(folder)
+    assert Bundle.load(folder).tokenizers.kind == "wordpiece"

@@ -1,0 +1,179 @@
+import json
+import os
+import signal
+
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from nmt_jax import Translator, UserError
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.text import read_lines
+from nmt_jax.evaluation import evaluate
+from nmt_jax.training import loop, train
+from nmt_jax.training.checkpoints import Checkpoints
+from nmt_jax.training.optimizers import Optimizer
+from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.validation import DevScores
+from nmt_jax.training.workdir import Workdir
+from tests.tiny import tiny_run, write_corpus
+
+
+def metrics(workdir):
+    return [json.loads(line) for line in read_lines(workdir / "metrics.jsonl")]
+
+
+def state_at(workdir, step, config):
+    like = jax.eval_shape(Optimizer(config.optimizer).init, Bundle.load(workdir).variables)
+    return Checkpoints(workdir / "checkpoints").read_state(step, like)
+
+
+def assert_identical(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def snapshot(folder):
+    return {x: x.read_bytes() for x in folder.rglob("[!.]*") if x.is_file()}
+
+
+def before_step(monkeypatch, action):
+    """Calls `action(step, state)` before each update."""
+    original = DataParallel.step
+
+    def step(self, state, batch, number, rate, sgd):
+        action(number, state)
+        return original(self, state, batch, number, rate, sgd)
+
+    monkeypatch.setattr(DataParallel, "step", step)
+
+
+def script_dev(monkeypatch, *scores):
+    remaining = iter(scores)
+    monkeypatch.setattr(loop, "score_dev", lambda bundle, pairs: DevScores(*next(remaining)))
+
+
+def test_a_finished_workdir(toy_workdir):
+    results = json.loads((toy_workdir / "results.json").read_text())
+    assert results["steps"] == 250 and results["seconds"] > 0
+    for split in ("dev", "test"):
+        texts = (read_lines(toy_workdir / f"{split}.{x}.txt") for x in ("hypothesis", "reference"))
+        assert results[split] == evaluate(*texts) and results[split]["bleu"] > 90
+    records = metrics(toy_workdir)
+    assert [x["step"] for x in records if "dev_bleu" in x] == [125, 250]
+    assert all(x["tokens_per_second"] > 0 for x in records)
+    assert (toy_workdir / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+    translator = Translator.load(toy_workdir)
+    sources, references = (
+        read_lines(toy_workdir / f"dev.{x}.txt") for x in ("source", "reference")
+    )
+    tokens = sum(len(translator.tokenizers.target.encode(line)) + 1 for line in references)
+    by_hand = np.exp(-sum(translator.score(sources, references)) / tokens)
+    assert records[results["best_step"] - 1]["dev_perplexity"] == pytest.approx(by_hand)
+
+    (events,), steps = toy_workdir.glob("events.out.tfevents.*"), []
+    content = events.read_bytes()
+    while content:  # Each record is a length, a checksum, an event and another checksum.
+        size = int.from_bytes(content[:8], "little")
+        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        steps += [event.step for value in event.summary.value if value.tag == "dev_bleu"]
+    assert steps == [125, 250]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats its sums exactly")
+def test_r3_resumes_are_exact(tmp_path, monkeypatch):
+    # Warm-up ends at 3, epochs at 5 and 10, Adam at 7, and the rate halves at 9 and 11.
+    changes = {"schedule.kind": "halving", "schedule.warmup_steps": 3, "schedule.sgd_from": 7}
+    changes |= {"schedule.decay_from": 0.7, "schedule.halvings": 2, "optimizer.kind": "adam"}
+    config = tiny_run(tmp_path, changes | {"train.max_steps": 13, "train.checkpoint_every": 3})
+    train(config, tmp_path / "whole")
+
+    interrupts, crashes = {2, 5, 7, 8}, {11}  # The crash returns to step 9.
+
+    def disturb(step, state):
+        if step + 1 in interrupts:
+            os.kill(os.getpid(), signal.SIGINT)
+        if step in crashes:
+            raise MemoryError(crashes.pop())
+
+    before_step(monkeypatch, disturb)
+    for stop in [KeyboardInterrupt] * 4 + [MemoryError]:
+        with pytest.raises(stop):
+            train(config, tmp_path / "parts")
+        assert not (tmp_path / "parts" / "results.json").exists()
+    train(config, tmp_path / "parts")
+
+    assert_identical(*(state_at(tmp_path / name, 13, config) for name in ("whole", "parts")))
+    whole, parts = (
+        [(x["step"], x["loss"], x["learning_rate"]) for x in metrics(tmp_path / name)]
+        for name in ("whole", "parts")
+    )
+    assert whole == parts and [step for step, _, _ in parts] == list(range(1, 14))
+    assert [rate for _, _, rate in parts[6:]] == [0.01, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125]
+
+
+def test_r3_r4_patience_returns_to_the_best_and_stops(tmp_path, monkeypatch):
+    changes = {"schedule.kind": "patience", "schedule.patience": 2, "schedule.trials": 2}
+    changes |= {"schedule.warmup_steps": 0, "train.eval_every": 2, "train.keep_checkpoints": 1}
+    config, workdir, seen = tiny_run(tmp_path, changes), tmp_path / "run", {}
+    before_step(monkeypatch, lambda step, state: seen.update({step: jax.tree.map(np.array, state)}))
+
+    # Perplexity is best at step 2 and BLEU at step 4. The score at the stop, step 7, is no miss.
+    script_dev(monkeypatch, (1, 5), (2, 9), (3, 4), (9, 0), (4, 3), (5, 2))
+    train(config.update({"train.max_steps": 7}), workdir)
+    results = train(config.update({"train.max_steps": None}), workdir)
+
+    assert (results["steps"], results["best_step"]) == (10, 4)
+    assert [x["learning_rate"] for x in metrics(workdir)] == [0.01] * 6 + [0.005] * 4
+    assert_identical(seen[6], seen[2])
+    assert Checkpoints(workdir / "checkpoints").steps() == [2, 4, 10]
+    assert_identical(state_at(workdir, 4, config), seen[4])
+    assert_identical(Bundle.load(workdir).variables, seen[4].variables)
+
+
+def test_r7_a_resume_refuses_changes_but_allows_limits(tmp_path):
+    config, workdir = tiny_run(tmp_path), tmp_path / "run"
+    results, before = train(config, workdir), snapshot(workdir)
+    assert train(config, workdir) == results
+    with pytest.raises(UserError, match=r"--model\.hidden_size was 8 and is now 9"):
+        train(config.update({"model.hidden_size": 9}), workdir)
+    write_corpus(tmp_path, size=41)
+    with pytest.raises(UserError, match="other training pairs"):
+        train(config, workdir)
+    assert snapshot(workdir) == before
+
+    write_corpus(tmp_path)
+    longer = train(config.update({"train.max_steps": 8, "decode.length_penalty": 1}), workdir)
+    assert longer["steps"] == 8 and longer["seconds"] > metrics(workdir)[5]["seconds"]
+    assert Checkpoints(workdir / "checkpoints").read_record(8).progress.horizon == 6
+    assert Bundle.load(workdir).config.decode.length_penalty == 1
+    out_of_time = config.update({"train.max_steps": 99, "train.max_minutes": 1e-4})
+    assert train(out_of_time, workdir)["steps"] == 8
+
+
+def test_init_from_takes_the_network_and_tokenizers(toy_workdir, tmp_path):
+    changes = {"train.init_from": str(toy_workdir), "train.max_steps": 1, "tokenizer.kind": "char"}
+    config = tiny_run(tmp_path, changes)
+    assert train(config, tmp_path / "run")["dev"]["bleu"] > 70
+    assert train(config.update({"train.max_steps": 2}), tmp_path / "run")["steps"] == 2
+
+
+def test_r9_other_folders_are_refused(tmp_path):
+    config = tiny_run(tmp_path)
+    (tmp_path / "flags.cfg").write_text("--train.seed=1\n")  # The user's own.
+    before = snapshot(tmp_path)
+    with pytest.raises(UserError, match="is not the workdir of a run"):
+        train(config, tmp_path)
+    with pytest.raises(UserError, match="mount the bucket"):
+        train(config, "gs://bucket/run")
+    assert snapshot(tmp_path) == before
+    with Workdir(tmp_path / "live").locked(), pytest.raises(UserError, match="Another process"):
+        train(config, tmp_path / "live")
+
+
+def test_gradients_that_stay_non_finite_stop_the_run(tmp_path):
+    changes = {"schedule.learning_rate": 1e38, "schedule.warmup_steps": 0, "train.max_steps": 50}
+    with pytest.raises(UserError, match="not finite in 20 steps in a row"):
+        train(tiny_run(tmp_path, changes), tmp_path / "run")
+    assert sum(x.get("skipped_steps", 0) for x in metrics(tmp_path / "run")) == 19
