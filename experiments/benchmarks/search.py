@@ -1,0 +1,46 @@
+"""Measures the BLEU and the speed of a search on a workdir's dev set.
+
+  python -m experiments.benchmarks.search --model_dir=runs/es-en --prune_margin=3
+
+The time is the median of several passes from text to text, after one that compiles.
+"""
+
+import json
+import statistics
+import time
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax import Translator
+from nmt_jax.data.text import read_lines
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.evaluation import evaluate
+from nmt_jax.training.workdir import Workdir
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    model_help = "A workdir. Repeat it for an ensemble."
+    arguments.add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
+    arguments.add(flags.DEFINE_integer, "passes", 3, "Timed passes.", 1)
+    arguments.add_settings(DecodeConfig, show_defaults=False)
+    given = arguments.parse(argv)
+
+    translator, workdir = Translator.load(given.model_dir), Workdir(given.model_dir[0])
+    sources, references = (read_lines(workdir.text("dev", x)) for x in ("source", "reference"))
+    times = []
+    for _ in range(1 + given.passes):
+        start = time.perf_counter()
+        hypotheses = translator.translate(sources, **dict(arguments.changes))
+        times.append(time.perf_counter() - start)
+    seconds = statistics.median(times[1:])
+    tokenizer = translator.bundles[0].config.evaluation.bleu_tokenizer
+    scores = evaluate(hypotheses, references, bleu_tokenizer=tokenizer)
+    print(json.dumps(scores | {"seconds": seconds, "sentences_per_second": len(sources) / seconds}))
+
+
+if __name__ == "__main__":
+    process.run(main)
