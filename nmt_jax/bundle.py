@@ -13,13 +13,14 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from nmt_jax.config import Settings
+from nmt_jax.config import Settings, setting
 from nmt_jax.data import Tokenizers
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import PathLike, contents, local_path, replacing, write_lines
 from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
+from nmt_jax.models.quantization import dequantize, quantize
 from nmt_jax.models.seq2seq import Variables
 
 __all__ = ["Bundle"]
@@ -35,6 +36,7 @@ class BundleConfig(Settings):
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     evaluation: EvaluationConfig = dataclasses.field(default_factory=EvaluationConfig)
+    int8: bool = setting(False, "Whether the weights are in 8 bits.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +49,22 @@ class Bundle:
 
     @functools.cached_property
     def model(self) -> Seq2Seq:
-        return model_for(self.config.model, self.tokenizers)
+        return model_for(self.config.model, self.tokenizers).clone(int8=self.config.int8)
+
+    def quantized(self) -> Self:
+        """The model in 8 bits, for inference. Attention and biases stay in float32."""
+        if self.config.int8:
+            return self
+        like = expected_weights(self.model.clone(int8=True))["params"]
+        return self._with_params(quantize(self.variables["params"], like), int8=True)
+
+    def dequantized(self) -> Self:
+        """The model in float32, which can be trained."""
+        return self._with_params(dequantize(self.variables["params"]), int8=False)
+
+    def _with_params(self, params: Variables, int8: bool) -> Self:
+        variables = jax.device_get({**self.variables, "params": params})
+        return type(self)(self.config.update({"int8": int8}), variables, self.tokenizers)
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Writes to a new or empty folder, or with `overwrite` over a bundle.
@@ -90,7 +107,7 @@ class Bundle:
         with _reading(folder / " or ".join(names)):
             files = {name: (folder / name).read_bytes() for name in names}
             tokenizers = Tokenizers.from_files(kind, files)
-        expected = expected_weights(model_for(config.model, tokenizers))
+        expected = expected_weights(cls(config, {}, tokenizers).model)
         with _reading(folder / _WEIGHTS) as path, path.open("rb") as file:
             variables = traverse_util.unflatten_dict(dict(np.load(file)), sep="/")
             check_weights(variables, expected)

@@ -24,7 +24,8 @@ def random_weights(model, seed=0, scale=0.5):
     """Larger than a real start, with biases too, so that every connection shows in the output."""
     rng = np.random.default_rng(seed)
     shapes = expected_weights(model)
-    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
+    params = jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype("f4"), shapes["params"])
+    return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes) | {"params": params}
 
 
 def tiny_model(architecture, **settings):
@@ -38,8 +39,9 @@ def toy_tokenizers(kind="wordpiece", vocab_size=400):
     return Tokenizers.train(toy_splits().dev, TokenizerConfig(kind=kind, vocab_size=vocab_size))
 
 
-def random_bundle(architecture="cs224n", kind="word", seed=0, layers=2):
-    model = ModelConfig(architecture=architecture, embed_size=6, hidden_size=6, layers=layers)
+def random_bundle(architecture="cs224n", kind="word", seed=0, **settings):
+    settings = {"embed_size": 6, "hidden_size": 6, "layers": 2} | settings
+    model = ModelConfig(architecture=architecture, **settings)
     tokenizers = toy_tokenizers(kind)
     variables = random_weights(model_for(model, tokenizers), seed)
     return Bundle(BundleConfig(model=model), variables, tokenizers)

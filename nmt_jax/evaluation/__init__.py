@@ -1,5 +1,6 @@
 """Scores of translations, and plots."""
 
 from nmt_jax.evaluation.metrics import evaluate
+from nmt_jax.evaluation.overlap import gleu
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "gleu"]

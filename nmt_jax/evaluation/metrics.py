@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import sacrebleu
 
 from nmt_jax.config import Settings, setting
 from nmt_jax.errors import UserError
+from nmt_jax.evaluation.overlap import ngrams
 
 logger = logging.getLogger(__name__)
 
@@ -97,14 +97,10 @@ def course_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
     ]
     log_precision = 0.0
     for n in range(1, 5):
-        matches = sum((_ngrams(ours, n) & _ngrams(theirs, n)).total() for ours, theirs in pairs)
+        matches = sum((ngrams(ours, n) & ngrams(theirs, n)).total() for ours, theirs in pairs)
         if not matches:
             return 0.0
         # NLTK counts one n-gram even for a sentence that is too short to have any.
         log_precision += math.log(matches / sum(max(1, len(ours) - n + 1) for ours, _ in pairs)) / 4
     length, reference_length = (sum(len(pair[side]) for pair in pairs) for side in (0, 1))
     return 100 * math.exp(log_precision + min(0, 1 - reference_length / length))
-
-
-def _ngrams(words: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
-    return Counter(tuple(words[i : i + n]) for i in range(len(words) - n + 1))

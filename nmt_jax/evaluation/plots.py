@@ -44,7 +44,7 @@ def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
     left.yaxis.set_major_formatter(ScalarFormatter())
     left.legend()
     right.plot(*series("dev_bleu"), "o-", color="C1")
-    right.set(xlabel="step", ylabel="dev BLEU (greedy)")
+    right.set(xlabel="step", ylabel="dev BLEU")
     for axes in (left, right):
         axes.grid(alpha=0.3)
     _save(figure, path)

@@ -35,6 +35,8 @@ class Attention(Layer, abc.ABC):
     value_size: int
     size: int
 
+    quantizable = False
+
     def setup(self) -> None:
         self.key_projection = self.linear("key", self.value_size, self.key_size())
         self.weights = self.make_weights()
@@ -70,7 +72,7 @@ class Attention(Layer, abc.ABC):
         return jnp.einsum("bts,bsv->btv", probabilities, memory.values), probabilities
 
 
-ATTENTIONS: Registry[Attention] = Registry("attention")
+ATTENTIONS: Registry[type[Attention]] = Registry("attention")
 register_attention = ATTENTIONS.register
 
 

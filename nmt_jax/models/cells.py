@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from nmt_jax.models.linear import Layer
+from nmt_jax.models.quantization import clip
 from nmt_jax.models.scan import masked_scan
 from nmt_jax.registry import Registry
 
@@ -35,7 +36,7 @@ class Cell(Layer, abc.ABC):
 
     @abc.abstractmethod
     def make_weights(self) -> PyTree:
-        """Declares what `step` needs, with `self.linear` and `self.param`."""
+        """Declares what `step` needs, from `self.linear`, `self.param` and `self.delta`."""
 
     @staticmethod
     @abc.abstractmethod
@@ -74,7 +75,7 @@ class Cell(Layer, abc.ABC):
         return outputs, final_state
 
 
-CELLS: Registry[Cell] = Registry("cell")
+CELLS: Registry[type[Cell]] = Registry("cell")
 register_cell = CELLS.register
 
 
@@ -85,7 +86,7 @@ class LSTM(Cell):
     states = 2
 
     def make_weights(self) -> PyTree:
-        return self.linear("recurrent", self.size, 4 * self.size)
+        return self.linear("recurrent", self.size, 4 * self.size), self.delta
 
     def initial_bias(self) -> Float[Array, " gates"]:
         """The forget gate starts mostly open, so that early gradients reach far back."""
@@ -95,9 +96,9 @@ class LSTM(Cell):
     def step(
         weights: PyTree, state: State, projected: Float[Array, "batch gates"]
     ) -> tuple[State, Float[Array, "batch size"]]:
-        h, c = state
-        i, f, g, o = jnp.split(projected + weights(h), 4, axis=-1)
-        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+        (recurrent, delta), (h, c) = weights, state
+        i, f, g, o = jnp.split(projected + recurrent(h), 4, axis=-1)
+        c = clip(jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g), delta)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return (h, c), h
 

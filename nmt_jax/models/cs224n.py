@@ -81,14 +81,14 @@ class InputFeedingCell(Layer):
         """Many steps, with the inputs projected before the loop."""
 
         def step(weights: PyTree, carry: Carry, now: PyTree) -> PyTree:
-            cells, projections, feed, attention, combine, memory = weights
+            cells, projections, feed, attention, combine, memory, delta = weights
             projected, keep = now
             state, h = self.cell.step(cells[0], carry.states[0], projected + feed(carry.output))
             states = [state]
             for i, (projection, bias) in enumerate(projections, start=1):
                 state, m = self.cell.step(cells[i], carry.states[i], projection(h) + bias[None])
                 states.append(state)
-                h = layer_output(i + 1, self.residual, h, m)
+                h = layer_output(i + 1, self.residual, h, m, delta)
             context, probabilities = self.attention.attend(attention, h[:, None], memory)
             output = jnp.tanh(combine(jnp.concatenate([context[:, 0], h], axis=-1)))
             if keep is not None:
@@ -97,7 +97,15 @@ class InputFeedingCell(Layer):
 
         cells = [layer.weights for layer in self.stack]
         projections = [(layer.input_projection, layer.offset) for layer in self.stack[1:]]
-        weights = cells, projections, self.feed, self.reader.weights, self.combine, memory
+        weights = (
+            cells,
+            projections,
+            self.feed,
+            self.reader.weights,
+            self.combine,
+            memory,
+            self.delta,
+        )
         sequences = self.stack[0].project(inputs), dropout.scale((*inputs.shape[:2], self.size))
         return masked_scan(step, weights, carry, sequences, remat=self.remat)
 

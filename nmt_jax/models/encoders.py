@@ -2,18 +2,22 @@
 
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from nmt_jax.models.cells import LSTM, Cell, State
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.linear import Layer
+from nmt_jax.models.quantization import clip
 
 FIRST_RESIDUAL_LAYER = 3
 
 
-def layer_output(depth: int, residual: bool, below: Array, output: Array) -> Array:
+def layer_output(
+    depth: int, residual: bool, below: Array, output: Array, delta: ArrayLike | None
+) -> Array:
     """x^l = m^l + x^{l-1} from layer 3 of a residual stack (GNMT section 3.1), else just m^l."""
-    return output + below if residual and depth >= FIRST_RESIDUAL_LAYER else output
+    return clip(output + below if residual and depth >= FIRST_RESIDUAL_LAYER else output, delta)
 
 
 class BidirectionalLayer(Layer):
@@ -62,5 +66,5 @@ class Encoder(Layer):
             name = f"layer_{depth}"
             layer = self.sublayer(self.cell, name, x.shape[-1], self.size)
             m, state = layer(dropout(x, name), mask)
-            x = layer_output(depth, self.residual, x, m)
+            x = layer_output(depth, self.residual, x, m, self.delta)
         return x, state

@@ -120,7 +120,7 @@ class Decoder(Layer):
         for depth, layer in enumerate(self.upper, start=2):
             inputs = jnp.concatenate([x, context], axis=-1)
             m, state = layer(dropout(inputs, f"layer_{depth}"), state=states[depth - 1])
-            x = layer_output(depth, self.config.residual, x, m)
+            x = layer_output(depth, self.config.residual, x, m, self.delta)
             new_states.append(state)
         return dropout(x, "softmax"), attention, tuple(new_states)
 

@@ -1,22 +1,27 @@
 """Products with weight matrices. All of them pass through `matmul`, which owns precision."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Shaped
+
+from nmt_jax.models.quantization import SCALES, int8_product
 
 Child = TypeVar("Child", bound="Layer")
 
 
-def matmul(x: Float[Array, "*rows i"], kernel: Float[Array, "i o"]) -> Float[Array, "*rows o"]:
-    """`x @ kernel`, with operands in the kernel's precision and a float32 result."""
+def matmul(
+    x: Float[Array, "*rows i"], kernel: Shaped[Array, "i o"], scales: Array | None = None
+) -> Float[Array, "*rows o"]:
+    """`x @ kernel` in float32, from operands in the kernel's precision. int8 comes with scales."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return _matmul(rows, kernel).reshape(*x.shape[:-1], kernel.shape[-1])
+    product = _matmul(rows, kernel) if scales is None else int8_product(rows, kernel, scales)
+    return product.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
 def kernel_gradient(
@@ -48,30 +53,49 @@ _matmul.defvjp(
 class Linear:
     """A weight matrix as a callable pytree, which can enter a scan where a Flax module cannot."""
 
-    kernel: Float[Array, "i o"]
+    kernel: Shaped[Array, "i o"]
+    scales: Float[Array, " o"] | None = None
 
     def __call__(self, x: Float[Array, "*rows i"]) -> Float[Array, "*rows o"]:
-        return matmul(x, self.kernel)
+        return matmul(x, self.kernel, self.scales)
 
 
 class Layer(nn.Module):
-    """A Flax module with float32 weights.
+    """A Flax module whose weight products share their settings.
 
     Attributes:
         dtype: The precision of the operands of its weight products.
         remat: Whether its loops recompute each step in the backward pass, to save memory.
+        delta: GNMT's bound on cell states and residual sums, if they are clipped.
+        int8: Whether its matrices are in 8 bits, for inference. Otherwise they are float32.
     """
 
     _: dataclasses.KW_ONLY
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    delta: ArrayLike | None = None
+    int8: bool = False
+
+    quantizable: ClassVar[bool] = True
 
     def linear(self, name: str, input_size: int, output_size: int) -> Linear:
         """Declares the weight matrix `name`. Call it from `setup`."""
-        initializer = nn.initializers.lecun_uniform()
-        kernel = self.param(f"{name}_kernel", initializer, (input_size, output_size))
-        return Linear(kernel.astype(self.dtype))
+        initializer, shape = nn.initializers.lecun_uniform(), (input_size, output_size)
+        return self.as_linear(*self.matrix(f"{name}_kernel", initializer, shape, output_size))
+
+    def matrix(
+        self, name: str, initializer: Any, shape: tuple[int, int], units: int
+    ) -> tuple[Array, Array | None]:
+        """Declares a float32 matrix, or else an 8-bit one with a scale for each of its `units`."""
+        if not (self.int8 and self.quantizable):
+            return self.param(name, initializer, shape), None
+        values = self.param(name, nn.initializers.zeros, shape, jnp.int8)
+        return values, self.param(name + SCALES, nn.initializers.ones, (units,))
+
+    def as_linear(self, kernel: Array, scales: Array | None) -> Linear:
+        return Linear(kernel.astype(self.dtype)) if scales is None else Linear(kernel, scales)
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
-        """Declares a layer inside this one, with the same `dtype` and `remat`."""
-        return cls(*args, **kwargs, dtype=self.dtype, remat=self.remat, name=name)
+        """Declares a layer inside this one, with the same settings."""
+        ours = {"dtype": self.dtype, "remat": self.remat, "delta": self.delta, "int8": self.int8}
+        return cls(*args, **(ours | kwargs), name=name)

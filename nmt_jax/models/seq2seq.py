@@ -17,7 +17,8 @@ from nmt_jax.models.attention import ATTENTIONS, Memory
 from nmt_jax.models.cells import CELLS
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.encoders import Encoder
-from nmt_jax.models.linear import Layer, Linear
+from nmt_jax.models.linear import Child, Layer, Linear
+from nmt_jax.models.quantization import FIRST_DELTA, GAMMA, clip, from_int8
 from nmt_jax.registry import Registry
 
 Tokens = Int[Array, "batch time"]
@@ -56,6 +57,9 @@ class ModelConfig(Settings):
     )
     tie_embeddings: bool = setting(True, "Use the target embedding as the output layer too.")
     dropout: float = setting(0.2, "Share of units dropped in training.", at_least=0, below=1)
+    clipping: bool = setting(
+        False, "GNMT's bounds on states and logits, which prepare a model for 8 bits."
+    )
     init_range: float | None = setting(
         None,
         "Draw every weight from U(-x, x), as the papers do. Unset: scale each by its fan-in.",
@@ -64,7 +68,10 @@ class ModelConfig(Settings):
 
 
 class Seq2Seq(Layer, abc.ABC):
-    """Base of architectures. A subclass adds a decoder in `setup`, then `encode` and `decode`."""
+    """Base of architectures. A subclass adds a decoder in `setup`, then `encode` and `decode`.
+
+    With clipping, delta is the variable `["clipping"]["delta"]`, and is saved with the weights.
+    """
 
     config: ModelConfig
     source_vocab_size: int
@@ -78,13 +85,20 @@ class Seq2Seq(Layer, abc.ABC):
         # Tied embeddings start small enough to be an output layer, and are scaled up as inputs.
         self.input_scale = _INPUT_DEVIATION * size**0.5 if config.tie_embeddings else 1.0
         initializer = nn.initializers.normal(_INPUT_DEVIATION / self.input_scale)
-        self.target_table = self.param(
-            "target_embedding", initializer, (self.target_vocab_size, size)
-        )
+
+        def table(side: str, tokens: int) -> tuple[Array, Array | None]:
+            return self.matrix(f"{side}_embedding", initializer, (tokens, size), tokens)
+
+        self.target_table = table("target", self.target_vocab_size)
         self.source_table = (
             self.target_table
             if config.share_embeddings
-            else self.param("source_embedding", initializer, (self.source_vocab_size, size))
+            else table("source", self.source_vocab_size)
+        )
+        self.saved_delta = (
+            self.variable("clipping", "delta", jnp.float32, FIRST_DELTA).value
+            if config.clipping
+            else None
         )
         self.output_layers = self._make_output_layers()
         self.cell_class = CELLS[config.cell]
@@ -94,11 +108,15 @@ class Seq2Seq(Layer, abc.ABC):
             Encoder, "encoder", config.hidden_size, layers, config.residual, self.cell_class
         )
 
+    def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
+        return super().sublayer(cls, name, *args, delta=self.saved_delta, **kwargs)
+
     def _make_output_layers(self) -> tuple[Linear, ...]:
         hidden_size, embed_size = self.config.hidden_size, self.config.embed_size
         if not self.config.tie_embeddings:
             return (self.linear("softmax", hidden_size, self.target_vocab_size),)
-        softmax = Linear(self.target_table.astype(self.dtype).T)
+        table, scales = self.target_table
+        softmax = self.as_linear(table.T, scales)
         if hidden_size == embed_size:
             return (softmax,)
         return self.linear("bottleneck", hidden_size, embed_size), softmax
@@ -122,15 +140,15 @@ class Seq2Seq(Layer, abc.ABC):
         """Reads any number of target tokens. Returns features, attention and the next state."""
 
     def embed_source(self, tokens: Tokens) -> Float[Array, "batch time embed"]:
-        return jnp.asarray(self.source_table)[tokens] * self.input_scale
+        return _look_up(tokens, *self.source_table) * self.input_scale
 
     def embed_target(self, tokens: Tokens) -> Float[Array, "batch time embed"]:
-        return jnp.asarray(self.target_table)[tokens] * self.input_scale
+        return _look_up(tokens, *self.target_table) * self.input_scale
 
     def logits(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         for layer in self.output_layers:
             features = layer(features)
-        return features
+        return clip(features, GAMMA if self.config.clipping else None)
 
     def log_probs(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         """The distribution of the next token."""
@@ -156,7 +174,12 @@ class Seq2Seq(Layer, abc.ABC):
         return self.decode(memory, state, tokens, dropout=dropout.within("decoder"))[0]
 
 
-ARCHITECTURES: Registry[Seq2Seq] = Registry("architecture")
+def _look_up(tokens: Tokens, table: Array, scales: Array | None) -> Array:
+    vectors = jnp.asarray(table)[tokens]
+    return vectors if scales is None else from_int8(vectors, jnp.asarray(scales)[tokens], axis=-1)
+
+
+ARCHITECTURES: Registry[type[Seq2Seq]] = Registry("architecture")
 register_architecture = ARCHITECTURES.register
 
 
@@ -176,7 +199,8 @@ def initialize(model: Seq2Seq, key: Array) -> Variables:
 
         def uniform(path: Any, weight: Array) -> Array:
             own_key = jax.random.fold_in(key, zlib.crc32(jax.tree_util.keystr(path).encode()))
-            return jax.random.uniform(own_key, weight.shape, minval=-bound, maxval=bound)
+            drawn = jax.random.uniform(own_key, weight.shape, minval=-bound, maxval=bound)
+            return drawn.astype(weight.dtype)
 
         variables["params"] = jax.tree.map_with_path(uniform, variables["params"])
     return variables

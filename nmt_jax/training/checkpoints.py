@@ -25,11 +25,13 @@ class Progress:
 
     Attributes:
         horizon: The steps that the schedule counts against, fixed at the first start.
+        first_delta: The clipping bound that the run started from, if the model has one.
         scored_step: The last step at which dev was scored.
         best_merit: What made `best_step` the best; see `DevScores.merit`.
     """
 
     horizon: int | None
+    first_delta: float | None = None
     step: int = 0
     seconds: float = 0.0
     scored_step: int = 0
@@ -78,14 +80,15 @@ class Record:
 class Checkpoints:
     """A folder with a numbered checkpoint for each kept step. Saves are whole or absent."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        """A reader that is not the trainer is `read_only`, and leaves a save in progress alone."""
+        self._folder, self._read_only = folder.absolute(), read_only
 
     @functools.cached_property
     def _manager(self) -> ocp.CheckpointManager:
         """Made on first use, because it creates the folder."""
         options = ocp.CheckpointManagerOptions(
-            enable_async_checkpointing=False, cleanup_tmp_directories=True
+            enable_async_checkpointing=False, cleanup_tmp_directories=not self._read_only
         )
         return ocp.CheckpointManager(self._folder, options=options)
 

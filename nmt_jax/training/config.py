@@ -14,7 +14,10 @@ from nmt_jax.models import ModelConfig
 from nmt_jax.recipes import recipe_settings
 from nmt_jax.training.objectives import ObjectiveConfig
 from nmt_jax.training.optimizers import OptimizerConfig
+from nmt_jax.training.rewards import REWARDS
 from nmt_jax.training.schedules import ScheduleConfig
+
+HORIZON_FLAGS = "--train.max_steps, --train.max_epochs or --schedule.steps"
 
 
 def _adjustable(default: Any, help: str, at_least: int = 1) -> Any:
@@ -65,6 +68,9 @@ class TrainConfig(Settings):
     eval_every: int | None = _adjustable(
         None, "Steps between scores on dev. Unset: an epoch, but from 50 to 2000 steps."
     )
+    greedy_dev: bool = setting(
+        True, "Dev BLEU during training is of greedy output. False uses the --decode. settings."
+    )
     best_by: str = setting(
         "bleu", "The dev score that chooses the best model.", choices=("bleu", "perplexity")
     )
@@ -103,6 +109,11 @@ class RunConfig(Settings):
     def for_bundle(self) -> BundleConfig:
         return BundleConfig(model=self.model, decode=self.decode, evaluation=self.evaluation)
 
+    @property
+    def has_horizon(self) -> bool:
+        """Whether the run has a length that schedules can count against."""
+        return bool(self.schedule.steps or self.train.max_steps or self.train.max_epochs)
+
     def check(self) -> None:
         """Refuses settings that are valid alone but not together."""
         train, kind = self.train, self.schedule.kind
@@ -110,13 +121,12 @@ class RunConfig(Settings):
             raise UserError("Give --train.batch_tokens or --train.batch_sentences.")
         if not (train.group_by_length or train.batch_sentences):
             raise UserError("--train.group_by_length=false needs --train.batch_sentences.")
-        has_horizon = self.schedule.steps or train.max_steps or train.max_epochs
-        if kind in ("linear", "halving") and not has_horizon:
-            raise UserError(
-                f"The {kind} schedule needs --train.max_steps, --train.max_epochs or "
-                "--schedule.steps."
-            )
-        if kind == "constant" and not (has_horizon or train.max_minutes):
+        if self.objective.kind == "mixed" and not train.init_from:
+            raise UserError("The mixed objective refines a trained model. Give --train.init_from.")
+        REWARDS[self.objective.reward]  # An unknown name is refused.
+        if kind in ("linear", "halving") and not self.has_horizon:
+            raise UserError(f"The {kind} schedule needs {HORIZON_FLAGS}.")
+        if kind == "constant" and not (self.has_horizon or train.max_minutes):
             raise UserError("With a constant rate, nothing ends the run. Give --train.max_steps.")
 
     def check_resumes(self, earlier: "RunConfig") -> None:

@@ -4,24 +4,30 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
+from jaxtyping import PyTree
 
 from nmt_jax.bundle import Bundle
-from nmt_jax.data.batching import Batches
+from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
+from nmt_jax.models.seq2seq import Variables
 from nmt_jax.training.checkpoints import Checkpoints, Record
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.optimizers import TrainState
 from nmt_jax.training.reporting import Reporter
-from nmt_jax.training.schedules import learning_rate, uses_sgd
+from nmt_jax.training.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.signals import deferred_signals
 from nmt_jax.training.strategies import DataParallel
 from nmt_jax.training.validation import perplexity, score_dev
 from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
+
+Prepare = Callable[[Variables, Batch, int], PyTree]
+"""From the weights, a batch and the step to what the objective reads."""
 
 
 def last_step(config: TrainConfig, steps_per_epoch: int) -> int | None:
@@ -38,6 +44,7 @@ class Loop:
     state: TrainState
     batches: Batches
     dev: Sequence[Pair]
+    prepare: Prepare
     strategy: DataParallel
     checkpoints: Checkpoints
     workdir: Workdir
@@ -52,6 +59,9 @@ class Loop:
         eval_every = config.eval_every or min(max(len(self.batches), 50), 2000)
         reporter = Reporter(self.workdir, progress.step, self.last_step, config.log_every)
         with deferred_signals() as signals, contextlib.closing(reporter):
+            if config.init_from and not progress.best_merit:  # The model to beat.
+                self._score(reporter, scheduled=True)
+                self.checkpoints.save(self.state, self.record)
             while not self.reason_to_stop():
                 self._update(reporter)
                 scheduled, interrupted = progress.step % eval_every == 0, bool(signals)
@@ -75,12 +85,19 @@ class Loop:
         if minutes is not None and progress.step > 0 and progress.seconds >= 60 * minutes:
             return "the limit of minutes"
         if progress.plateau.trials >= self.config.schedule.trials:
-            return "dev perplexity no longer improves"
+            return "the dev score no longer improves"
         return None
 
     def _update(self, reporter: Reporter) -> None:
         schedule, progress, step = self.config.schedule, self.progress, self.progress.step
-        batch = self.batches.get(*divmod(step, len(self.batches)))
+        if progress.first_delta is not None:
+            delta = np.array(
+                clipping_delta(progress.first_delta, step, progress.horizon), "float32"
+            )
+            variables = {**self.state.variables, "clipping": {"delta": delta}}
+            self.state = self.state._replace(variables=variables)
+        pairs = self.batches.get(*divmod(step, len(self.batches)))
+        batch = self.prepare(self.state.variables, pairs, step)
         rate = learning_rate(schedule, step, progress.horizon, progress.plateau.trials)
         sgd = uses_sgd(schedule, step)
         self.state, sums = self.strategy.step(self.state, batch, step, rate, sgd)
@@ -95,22 +112,23 @@ class Loop:
         reporter.wait()
         variables = jax.device_get(self.state.variables)
         bundle = Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
-        scores = score_dev(bundle, self.dev)
+        scores = score_dev(bundle, self.dev, self.config.train.greedy_dev)
         progress.scored_step = progress.step
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
             progress.best_step, progress.best_merit = progress.step, merit
             bundle.save(self.workdir.model, overwrite=True)
         shown = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
         reporter.add_scores(progress.step, shown)
-        line = "Step %d: dev perplexity %.2f, greedy BLEU %.2f%s"
+        search = "greedy " if self.config.train.greedy_dev else ""
+        line = f"Step %d: dev perplexity %.2f, {search}BLEU %.2f%s"
         logger.info(line, progress.step, *shown.values(), ", the best so far." if is_best else ".")
         # A score that only marks a stop must not change how a resumed run continues.
         if scheduled and self.config.schedule.kind == "patience":
-            self._apply_patience(scores.nll)
+            self._apply_patience(scores.merit(self.config.schedule.follows)[0])
 
-    def _apply_patience(self, nll: float) -> None:
+    def _apply_patience(self, merit: float) -> None:
         schedule, before = self.config.schedule, self.progress.plateau
-        self.progress.plateau = after = before.after(self.progress.step, nll, schedule.patience)
+        self.progress.plateau = after = before.after(self.progress.step, merit, schedule.patience)
         if before.trials < after.trials < schedule.trials:
             logger.info("Returning to the weights of step %d, at half the rate.", after.best_step)
             self.state = self.strategy.place(

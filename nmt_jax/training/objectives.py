@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from nmt_jax.config import Settings, setting
 from nmt_jax.data import Batch
@@ -18,11 +18,22 @@ from nmt_jax.models.seq2seq import Variables
 class ObjectiveConfig(Settings):
     """The loss."""
 
+    kind: str = setting(
+        "ml",
+        "ml is maximum likelihood. mixed adds GNMT's expected reward, to refine a trained model.",
+        choices=("ml", "mixed"),
+    )
     label_smoothing: float = setting(
         0.1, "Share of each target's probability spread over the vocabulary.", at_least=0, below=1
     )
     per: str = setting(
         "token", "What the summed loss is divided by.", choices=("token", "sentence")
+    )
+    alpha: float = setting(0.017, "The weight of the likelihood in mixed.", at_least=0)
+    reward: str = setting("gleu", "The reward in mixed: gleu, or one that you register.")
+    samples: int = setting(15, "Translations drawn of each sentence.", at_least=2, at_most=256)
+    sample_length_ratio: float = setting(
+        1.5, "Samples are cut 2 tokens past this many per reference token.", at_least=1, at_most=10
     )
 
 
@@ -35,7 +46,7 @@ class Totals:
     metrics: dict[str, Float[Array, ""]]
 
 
-Objective = Callable[[Variables, Batch, PRNGKeyArray, Int[Array, " batch"]], Totals]
+Objective = Callable[[Variables, PyTree, PRNGKeyArray, Int[Array, " batch"]], Totals]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,6 +69,8 @@ class Reporter:
         elif self._records and self._records[-1]["step"] == step:
             self._records[-1] |= scores
             write_lines(self._workdir.metrics, map(json.dumps, self._records))
+        else:
+            self._write({"step": step} | scores)
         if self._draws:
             stride = 1 + len(self._records) // _CURVE_POINTS
             drawn = [x for i, x in enumerate(self._records) if i % stride == 0 or "dev_bleu" in x]
@@ -112,6 +114,8 @@ class Reporter:
                 "gradient_norm": sums["gradient_norm"] / sums["updates"],
                 "tokens_per_second": sums["tokens"] / seconds,
             }
+            if "reward" in sums:
+                record["reward"] = sums["reward"] / sums["sentences"]
             self._show(record, now)
         if sums["skipped"]:
             record["skipped_steps"] = int(sums["skipped"])
@@ -130,11 +134,11 @@ class Reporter:
             f"step {step}{f'/{last}' if last else ''}, epoch {record['epoch']:.2f}, perplexity "
             f"{record['train_perplexity']:.2f}, {record['tokens_per_second']:,.0f} target tokens/s"
         )
+        if "reward" in record:
+            status += f", reward {record['reward']:.3f}"
         if last:
-            left = statistics.median_low(self._step_seconds) * (
-                last - step
-            )  # Ignores compilations.
-            status += f", {tqdm.format_interval(left)} left"
+            pace = statistics.median_low(self._step_seconds)  # A median ignores compilations.
+            status += f", {tqdm.format_interval(pace * (last - step))} left"
         if not self._bar.disable:
             self._bar.set_description_str(status)
         elif now - self._shown > _SECONDS_BETWEEN_LINES:

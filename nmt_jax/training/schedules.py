@@ -1,8 +1,9 @@
-"""The learning rate at each step, and the course's patience rule."""
+"""The learning rate and the clipping bound at each step, and the course's patience rule."""
 
 import dataclasses
 
 from nmt_jax.config import Settings, setting
+from nmt_jax.models.quantization import LAST_DELTA
 
 _LAST_LINEAR_SHARE = 0.02  # Not zero, so that a run continued past its horizon still learns.
 
@@ -13,21 +14,24 @@ class ScheduleConfig(Settings):
 
     kind: str = setting(
         "patience",
-        "patience follows dev perplexity, and ends the run. linear and halving count steps.",
+        "patience follows a dev score, and ends the run. linear and halving count steps.",
         choices=("patience", "linear", "halving", "constant"),
     )
     learning_rate: float = setting(0.006, "The rate after warm-up.", above=0)
     warmup_steps: int = setting(50, "The rate rises linearly over these.", at_least=0)
     steps: int | None = setting(
-        None, "The horizon of a decay. Unset: the run's length at its first start.", at_least=1
+        None,
+        "The horizon of decay and clipping. Unset: the run's length at its first start.",
+        at_least=1,
     )
     decay_from: float = setting(
         1 / 3, "The share of the horizon before linear or halving decay.", at_least=0, below=1
     )
     halvings: int = setting(4, "Evenly spaced halvings, the first at decay_from.", at_least=1)
-    patience: int = setting(
-        2, "Dev scores in a row without a better perplexity that make a trial.", at_least=1
+    follows: str = setting(
+        "perplexity", "The dev score that patience follows.", choices=("perplexity", "bleu")
     )
+    patience: int = setting(2, "Dev scores in a row, none the best, that make a trial.", at_least=1)
     trials: int = setting(
         5, "A trial returns to the best weights and halves the rate. This one stops.", at_least=1
     )
@@ -42,14 +46,14 @@ class Plateau:
     """The state of the patience rule."""
 
     best_step: int = 0
-    best_nll: float | None = None
+    best_merit: float | None = None
     misses: int = 0
     trials: int = 0
 
-    def after(self, step: int, nll: float, patience: int) -> "Plateau":
-        """The state after dev gave this negative log-likelihood per token."""
-        if self.best_nll is None or nll < self.best_nll:
-            return Plateau(step, nll, 0, self.trials)
+    def after(self, step: int, merit: float, patience: int) -> "Plateau":
+        """The state after a dev score, of which more is better."""
+        if self.best_merit is None or merit > self.best_merit:
+            return Plateau(step, merit, 0, self.trials)
         if self.misses + 1 < patience:
             return dataclasses.replace(self, misses=self.misses + 1)
         return dataclasses.replace(self, misses=0, trials=self.trials + 1)
@@ -75,3 +79,10 @@ def learning_rate(config: ScheduleConfig, step: int, horizon: int | None, trials
         return rate * max(_LAST_LINEAR_SHARE, 1 - (step - start) / (horizon - start))
     done = 1 + (step - start) * config.halvings // (horizon - start)
     return rate * 0.5 ** min(done, config.halvings)
+
+
+def clipping_delta(first: float, step: int, horizon: int | None) -> float:
+    """Delta in the update that follows `step` finished ones. It is 1 in the horizon's last."""
+    if horizon is None:
+        return first
+    return first + (LAST_DELTA - first) * (step / (horizon - 1) if step < horizon - 1 else 1)

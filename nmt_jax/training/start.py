@@ -2,22 +2,26 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from nmt_jax.bundle import Bundle, expected_weights, find_bundle, model_for
-from nmt_jax.data import Tokenizers
+from nmt_jax.data import Batch, Tokenizer, Tokenizers
 from nmt_jax.data.batching import Batches, encode_pairs
 from nmt_jax.data.corpus import Splits, digest
 from nmt_jax.errors import UserError
-from nmt_jax.models import ModelConfig, initialize
+from nmt_jax.models import ModelConfig, Seq2Seq, initialize
+from nmt_jax.models.quantization import FIRST_DELTA
+from nmt_jax.models.seq2seq import Variables
 from nmt_jax.training.checkpoints import Checkpoints, Progress, Record
-from nmt_jax.training.config import RunConfig
-from nmt_jax.training.loop import Loop, last_step
+from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
+from nmt_jax.training.loop import Loop, Prepare, last_step
 from nmt_jax.training.objectives import MaximumLikelihood
 from nmt_jax.training.optimizers import Optimizer
+from nmt_jax.training.reinforcement import MixedObjective, RewardedBatch
 from nmt_jax.training.strategies import DataParallel
 from nmt_jax.training.workdir import Workdir
 
@@ -36,9 +40,12 @@ def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: f
         raise UserError(f"{workdir.path} has results but no checkpoint. Give a new folder.")
     elif config.train.init_from:
         origin = _load_origin(config.train.init_from, workdir)
+        if not origin.config.model.clipping:
+            _check_clipping(config)
         config = _with_network(config, origin.config.model, origin.tokenizers.kind)
         tokenizers = origin.tokenizers
     else:
+        _check_clipping(config)
         tokenizers = Tokenizers.train(splits.train, config.tokenizer)
 
     settings = config.train
@@ -52,10 +59,8 @@ def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: f
     )
     model = model_for(config.model, tokenizers)
     model = model.clone(dtype=jnp.dtype(settings.precision), remat=settings.remat)
-    objective, optimizer = MaximumLikelihood(model, config.objective), Optimizer(config.optimizer)
-    strategy = DataParallel(
-        objective, optimizer, seed=settings.seed, micro_batches=settings.micro_batches
-    )
+    optimizer = Optimizer(config.optimizer)
+    prepare, strategy = _make_update(config, model, tokenizers.target, optimizer)
 
     if earlier:
         progress = earlier.progress
@@ -65,13 +70,44 @@ def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: f
     else:
         progress = Progress(horizon=config.schedule.steps or last_step(settings, len(batches)))
         variables = origin.variables if origin else initialize(model, jax.random.key(settings.seed))
+        if config.model.clipping:  # A model that has a bound goes on from it.
+            variables = {"clipping": {"delta": jnp.float32(FIRST_DELTA)}} | variables
+            progress.first_delta = float(variables["clipping"]["delta"])
         state = jax.jit(optimizer.init)(variables)
     size = f"{optax.tree.size(state.variables['params']):,}"
     logger.info("The model has %s parameters. An epoch is %d steps.", size, len(batches))
 
     record = Record(config, corpus, tokenizers, progress)
     state, started = strategy.place(state), started - progress.seconds
-    return Loop(record, state, batches, splits.dev, strategy, checkpoints, workdir, started)
+    return Loop(
+        record, state, batches, splits.dev, prepare, strategy, checkpoints, workdir, started
+    )
+
+
+def _make_update(
+    config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, optimizer: Optimizer
+) -> tuple[Prepare, DataParallel]:
+    options: dict[str, Any] = {
+        "seed": config.train.seed,
+        "micro_batches": config.train.micro_batches,
+    }
+    if config.objective.kind == "ml":
+        strategy = DataParallel(MaximumLikelihood(model, config.objective), optimizer, **options)
+        return lambda variables, batch, step: batch, strategy
+
+    objective = MixedObjective(model, tokenizer, config.objective)
+    strategy = DataParallel(objective, optimizer, **options)
+    sample = strategy.map(objective.sample)
+
+    def sample_and_reward(variables: Variables, batch: Batch, step: int) -> RewardedBatch:
+        return objective.reward(batch, sample(variables, batch, step))
+
+    return sample_and_reward, strategy
+
+
+def _check_clipping(config: RunConfig) -> None:
+    if config.model.clipping and not config.has_horizon:
+        raise UserError(f"--model.clipping tightens over the run, so it needs {HORIZON_FLAGS}.")
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
@@ -91,10 +127,12 @@ def _load_origin(init_from: str, workdir: Workdir) -> Bundle:
     path = find_bundle(init_from).resolve()
     if path.is_relative_to(workdir.path.resolve()):
         raise UserError("--train.init_from is inside --workdir, and would be overwritten.")
-    logger.info("The network and tokenizers are those of %s; only dropout is this run's.", path)
-    return Bundle.load(path)
+    logger.info("The network and tokenizers are those of %s.", path)
+    return Bundle.load(path).dequantized()
 
 
 def _with_network(config: RunConfig, model: ModelConfig, tokenizer_kind: str) -> RunConfig:
-    model = dataclasses.replace(model, dropout=config.model.dropout)
+    """The run with another model's network. Dropout stays its own, and it may add clipping."""
+    clipping = model.clipping or config.model.clipping
+    model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
     return dataclasses.replace(config, model=model).update({"tokenizer.kind": tokenizer_kind})

@@ -1,7 +1,7 @@
 """How an update is spread over devices. Nothing else in training knows how many there are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int, PyTree
 
-from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.models.seq2seq import Variables
 from nmt_jax.training.objectives import Objective, Totals
@@ -52,30 +51,42 @@ class DataParallel:
         """Copies a state to every device."""
         return jax.device_put(state, self._replicated, may_alias=False)
 
+    def map(self, function: Callable[..., PyTree]) -> Callable[[Variables, PyTree, int], PyTree]:
+        """Spreads a function with an objective's arguments, and one result a row, over devices.
+
+        Returns a function of the variables, a batch and the step, whose results are on the host.
+        """
+        mapped = jax.pmap(
+            lambda variables, batch, rows, step: function(variables, batch, self._key(step), rows),
+            in_axes=(None, 0, 0, None),
+            devices=self.devices,
+        )
+
+        def run(variables: Variables, batch: PyTree, step: int) -> PyTree:
+            parts = mapped(variables, *_divide(batch, len(self.devices)), np.int32(step))
+            return jax.tree.map(lambda x: np.concatenate(x)[: _rows(batch)], jax.device_get(parts))
+
+        return run
+
     def step(
-        self, state: TrainState, batch: Batch, step: int, rate: float, sgd: bool
+        self, state: TrainState, batch: PyTree, step: int, rate: float, sgd: bool
     ) -> tuple[TrainState, dict[str, Array]]:
         """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
-        parts = len(self.devices), self._micro_batches
-        rows = len(batch.source) + -len(batch.source) % math.prod(parts)
-
-        def divide(x: np.ndarray) -> np.ndarray:
-            padded = np.pad(x, ((0, rows - len(x)), (0, 0)), constant_values=PAD)
-            return padded.reshape(*parts, -1, x.shape[1])
-
-        numbers = np.arange(rows, dtype=np.int32).reshape(*parts, -1)
-        batch = jax.tree.map(divide, batch)
-        gradient, totals = self._gradient(state.variables, batch, numbers, np.int32(step))
+        parts = _divide(batch, len(self.devices), self._micro_batches)
+        gradient, totals = self._gradient(state.variables, *parts, np.int32(step))
         state, norm = self._update(state, gradient, np.float32(rate), np.bool_(sgd))
         sums = {"loss": totals.loss, "count": totals.count, "gradient_norm": norm}
         return state, totals.metrics | sums
 
-    def _mean_gradient(
-        self, variables: Variables, batch: Batch, rows: Int[Array, "micro batch"], step: Array
-    ) -> tuple[PyTree, Totals]:
-        key = jax.random.fold_in(jax.random.key(self._seed), step)
+    def _key(self, step: Array) -> Array:
+        return jax.random.fold_in(jax.random.key(self._seed), step)
 
-        def loss(params: PyTree, batch: Batch, rows: Array) -> tuple[Array, Totals]:
+    def _mean_gradient(
+        self, variables: Variables, batch: PyTree, rows: Int[Array, "micro batch"], step: Array
+    ) -> tuple[PyTree, Totals]:
+        key = self._key(step)
+
+        def loss(params: PyTree, batch: PyTree, rows: Array) -> tuple[Array, Totals]:
             totals = self._objective({**variables, "params": params}, batch, key, rows)
             return totals.loss, totals
 
@@ -92,3 +103,19 @@ class DataParallel:
             )
         gradient, totals = jax.lax.psum(total, _AXIS)
         return optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient), totals
+
+
+def _rows(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def _divide(batch: PyTree, *parts: int) -> tuple[PyTree, np.ndarray]:
+    """Adds rows of padding until `parts` divide the batch. Returns it with the rows' numbers."""
+    extra = -_rows(batch) % math.prod(parts)
+
+    def divide(x: np.ndarray) -> np.ndarray:
+        padding = np.full((extra, *x.shape[1:]), PAD, x.dtype)
+        return np.concatenate([x, padding]).reshape(*parts, -1, *x.shape[1:])
+
+    numbers = np.arange(_rows(batch) + extra, dtype=np.int32).reshape(*parts, -1)
+    return jax.tree.map(divide, batch), numbers

@@ -21,14 +21,15 @@ def perplexity(nll: float) -> float:
 
 class DevScores(NamedTuple):
     nll: float  # Per token, counting EOS.
-    bleu: float  # Of greedy output, which costs a fraction of a beam search.
+    bleu: float
 
     def merit(self, best_by: str) -> list[float]:
         """Larger is better. Perplexity breaks ties in BLEU, which starts at zero."""
         return [self.bleu, -self.nll] if best_by == "bleu" else [-self.nll]
 
 
-def score_dev(bundle: Bundle, pairs: Sequence[Pair]) -> DevScores:
+def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
+    """`greedy` output costs a fraction of the model's own search."""
     tokenizers, config = bundle.tokenizers, bundle.config
     source_ids = [tokenizers.source.encode(pair.source)[:MAX_TOKENS] for pair in pairs]
     target_ids = [tokenizers.target.encode(pair.target)[:MAX_TOKENS] for pair in pairs]
@@ -39,7 +40,8 @@ def score_dev(bundle: Bundle, pairs: Sequence[Pair]) -> DevScores:
         raise UserError("Training diverged: lower --schedule.learning_rate, in a new workdir.")
 
     sources, references = zip(*pairs, strict=True)
-    hypotheses = Translator(bundle).translate(sources, beam_size=1, temperature=None)
+    search = {"beam_size": 1, "temperature": None} if greedy else {}
+    hypotheses = Translator(bundle).translate(sources, **search)
     tokenizer = config.evaluation.bleu_tokenizer
     scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
     return DevScores(nll, scores["bleu"])

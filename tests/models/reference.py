@@ -1,6 +1,21 @@
 """The three wirings in plain NumPy, one sentence and one step at a time, from their equations."""
 
+from typing import NamedTuple
+
 import numpy as np
+
+
+class Bounds(NamedTuple):
+    cell: float
+    residual: float
+    logit: float
+
+
+UNBOUNDED = Bounds(np.inf, np.inf, np.inf)
+
+
+def clip(x, bound):
+    return np.clip(x, -bound, bound)
 
 
 def sigmoid(x):
@@ -12,61 +27,62 @@ def softmax(x):
 
 
 class LSTM:
-    def __init__(self, weights, *more_input_rows):
+    def __init__(self, weights, bounds, *more_input_rows):
         self.w = np.vstack([weights["input_kernel"], *more_input_rows, weights["recurrent_kernel"]])
-        self.b = weights["bias"]
+        self.b, self.bound = weights["bias"], bounds.cell
         self.h = self.c = np.zeros(len(self.b) // 4)
 
     def __call__(self, *inputs):
         i, f, g, o = np.split(np.concatenate([*inputs, self.h]) @ self.w + self.b, 4)
-        self.c = sigmoid(f) * self.c + sigmoid(i) * np.tanh(g)
+        self.c = clip(sigmoid(f) * self.c + sigmoid(i) * np.tanh(g), self.bound)
         self.h = sigmoid(o) * np.tanh(self.c)
         return self.h
 
 
-def encode(params, source, residual):
+def encode(params, source, residual, bounds):
     """The top layer's outputs, and its final h and c."""
     layers = params["encoder"]
-    forward, backward = LSTM(layers["layer_1"]["forward"]), LSTM(layers["layer_1"]["backward"])
+    forward, backward = (LSTM(layers["layer_1"][x], bounds) for x in ("forward", "backward"))
     embedded = params["source_embedding"][source]
     x = np.hstack([[forward(e) for e in embedded], [backward(e) for e in embedded[::-1]][::-1]])
     final = np.hstack([[forward.h, forward.c], [backward.h, backward.c]])
     for depth in range(2, len(layers) + 1):
-        lstm = LSTM(layers[f"layer_{depth}"])
+        lstm = LSTM(layers[f"layer_{depth}"], bounds)
         m = np.array([lstm(below) for below in x])
-        x, final = (m + x if residual and depth >= 3 else m), (lstm.h, lstm.c)
+        x, final = clip(m + x if residual and depth >= 3 else m, bounds.residual), (lstm.h, lstm.c)
     return x, final
 
 
-def upper_layers(decoder):
+def upper_layers(decoder, bounds):
     depths = range(2, 1 + sum(name.startswith("layer_") for name in decoder))
-    return {depth: LSTM(decoder[f"layer_{depth}"]) for depth in depths}
+    return {depth: LSTM(decoder[f"layer_{depth}"], bounds) for depth in depths}
 
 
-def cs224n(params, source, tokens, residual):
+def cs224n(params, source, tokens, residual, bounds=UNBOUNDED):
     """The probabilities of the next token after each of `tokens`."""
     decoder = params["decoder"]
-    hiddens, (h, c) = encode(params, source, residual)
-    bottom, upper = LSTM(decoder["layer_1"], decoder["feed_kernel"]), upper_layers(decoder)
+    hiddens, (h, c) = encode(params, source, residual, bounds)
+    bottom = LSTM(decoder["layer_1"], bounds, decoder["feed_kernel"])
+    upper = upper_layers(decoder, bounds)
     for lstm in (bottom, *upper.values()):
         lstm.h, lstm.c = h @ params["bridge_0_kernel"], c @ params["bridge_1_kernel"]
     o, outputs = np.zeros_like(bottom.h), []
     for y in params["target_embedding"][tokens]:
         h = bottom(y, o)
         for depth, lstm in upper.items():
-            h = lstm(h) + (h if residual and depth >= 3 else 0)
+            h = clip(lstm(h) + (h if residual and depth >= 3 else 0), bounds.residual)
         a = softmax(hiddens @ decoder["attention"]["key_kernel"] @ h) @ hiddens
         o = np.tanh(np.concatenate([a, h]) @ decoder["combine_kernel"])
-        outputs.append(softmax(o @ params["softmax_kernel"]))
+        outputs.append(softmax(clip(o @ params["softmax_kernel"], bounds.logit)))
     return np.array(outputs)
 
 
-def gnmt(params, source, tokens, residual, *, v2=False, mistake=None):
+def gnmt(params, source, tokens, residual, bounds=UNBOUNDED, *, v2=False, mistake=None):
     """As `cs224n`. A `mistake` takes the query from the "top layer" or the "other step"."""
     first = params["decoder"]["layer_1"]
-    attention, upper = first["attention"], upper_layers(params["decoder"])
-    xs, _ = encode(params, source, residual)
-    bottom = LSTM(first["cell"], *([] if v2 else [first["feed_kernel"]]))
+    attention, upper = first["attention"], upper_layers(params["decoder"], bounds)
+    xs, _ = encode(params, source, residual, bounds)
+    bottom = LSTM(first["cell"], bounds, *([] if v2 else [first["feed_kernel"]]))
 
     def attend(q):
         hidden = q @ attention["query_kernel"] + xs @ attention["key_kernel"]
@@ -88,9 +104,9 @@ def gnmt(params, source, tokens, residual, *, v2=False, mistake=None):
             a = attend(previous_q)
             x = bottom(y, a)
         for depth, lstm in upper.items():
-            x = lstm(x, a) + (x if residual and depth >= 3 else 0)
+            x = clip(lstm(x, a) + (x if residual and depth >= 3 else 0), bounds.residual)
         top = x
-        outputs.append(softmax(x @ params["softmax_kernel"]))
+        outputs.append(softmax(clip(x @ params["softmax_kernel"], bounds.logit)))
     return np.array(outputs)
 
 

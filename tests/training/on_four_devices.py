@@ -8,6 +8,7 @@ import numpy as np
 
 from nmt_jax.training import train
 from tests.tiny import tiny_run
+from tests.training.test_reinforcement import mixed_update
 from tests.training.test_strategies import (
     UNEVEN,
     assert_same_update,
@@ -27,6 +28,10 @@ if __name__ == "__main__":
     alone, spread = epoch_totals(one), epoch_totals(four)  # R1
     assert spread["sentences"] == 13 and spread["tokens"] == alone["tokens"]
     np.testing.assert_allclose(spread["loss"], alone["loss"], rtol=1e-5)
+
+    (samples, expected), spread = mixed_update(devices=one), mixed_update(micro_batches=2)
+    jax.tree.map(np.testing.assert_array_equal, spread[0], samples)
+    assert_same_update(spread[1], expected)
 
     folder = Path(sys.argv[1])
     train(tiny_run(folder, {"train.max_steps": 3, "schedule.steps": 6}), folder / "four")

@@ -50,7 +50,7 @@ def before_step(monkeypatch, action):
 
 def script_dev(monkeypatch, *scores):
     remaining = iter(scores)
-    monkeypatch.setattr(loop, "score_dev", lambda bundle, pairs: DevScores(*next(remaining)))
+    monkeypatch.setattr(loop, "score_dev", lambda *arguments: DevScores(*next(remaining)))
 
 
 def test_a_finished_workdir(toy_workdir):

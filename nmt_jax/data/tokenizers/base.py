@@ -90,7 +90,7 @@ class Tokenizer(abc.ABC):
         return self.join(self.pieces(ids[: ids.index(EOS)] if EOS in ids else ids))
 
 
-TOKENIZERS: Registry[Tokenizer] = Registry("tokenizer")
+TOKENIZERS: Registry[type[Tokenizer]] = Registry("tokenizer")
 register_tokenizer = TOKENIZERS.register
 
 
@@ -117,7 +117,7 @@ class Tokenizers:
 
     @property
     def kind(self) -> str:
-        return TOKENIZERS.name_of(self.source)
+        return TOKENIZERS.name_of(type(self.source))
 
     def to_files(self) -> dict[str, bytes]:
         """File names and contents."""

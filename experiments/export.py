@@ -1,0 +1,41 @@
+"""Writes a model to a folder of its own, optionally averaged and in 8 bits.
+
+  python -m experiments.export --model_dir=runs/es-en --output=models/es-en --int8
+  python -m experiments.export --model_dir=runs/es-en --output=models/es-en --average=3
+
+translate, evaluate and Translator load the result like any model.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from absl import flags
+
+from experiments import process
+from experiments.arguments import Arguments
+from nmt_jax.bundle import Bundle
+from nmt_jax.files import contents, local_path
+from nmt_jax.training import average_checkpoints
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, text = arguments.add, flags.DEFINE_string
+    add(text, "model_dir", None, "A model or a workdir.", required=True)
+    add(text, "output", None, "A new folder for the model.", required=True)
+    add(flags.DEFINE_bool, "int8", False, "Store and multiply the weights in 8 bits.")
+    average_help = "Take the mean of a workdir's last N checkpoints, not its best model."
+    add(flags.DEFINE_integer, "average", None, average_help)
+    given = arguments.parse(argv)
+
+    if given.average is None:
+        bundle = Bundle.load(given.model_dir)
+    else:
+        bundle = average_checkpoints(given.model_dir, given.average)
+    (bundle.quantized() if given.int8 else bundle).save(given.output)
+    megabytes = sum(path.stat().st_size for path in contents(local_path(given.output))) / 1e6
+    logging.getLogger("nmt_jax").info("Wrote %s, %.1f MB.", given.output, megabytes)
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,35 @@
+"""What reinforcement learning maximises: a function of a translation and its reference."""
+
+import math
+import numbers
+from collections.abc import Callable
+
+import regex
+
+from nmt_jax.errors import UserError
+from nmt_jax.evaluation import gleu
+from nmt_jax.registry import Registry
+
+Reward = Callable[[str, str], float]
+
+REWARDS: Registry[Reward] = Registry("reward")
+register_reward = REWARDS.register
+
+_TOKEN = regex.compile(r"[\w--\p{Han}\p{Hiragana}\p{Katakana}]+|\S", regex.VERSION1)
+
+
+@register_reward("gleu")
+def word_gleu(hypothesis: str, reference: str) -> float:
+    """GLEU over words, symbols, and Chinese or Japanese characters, whatever the model's pieces."""
+    return gleu(_TOKEN.findall(hypothesis), _TOKEN.findall(reference))
+
+
+def reward_of(name: str, hypothesis: str, reference: str) -> float:
+    """The value of a registered reward, which must be a finite number."""
+    value = REWARDS[name](hypothesis, reference)
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise UserError(
+            f"The reward {name!r} gave {value!r} for {hypothesis!r} against {reference!r}. "
+            "It must give a finite number."
+        )
+    return float(value)

@@ -1,0 +1,64 @@
+import jax
+import numpy as np
+import pytest
+
+from experiments import export
+from nmt_jax import Translator, UserError
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.text import read_lines
+from nmt_jax.evaluation import evaluate
+from nmt_jax.training import train
+from tests.tiny import tiny_run
+from tests.training.test_runs import assert_identical, snapshot, state_at
+
+
+def test_an_int8_model_translates_as_well_and_can_be_fine_tuned(toy_workdir, tmp_path):
+    export.main([f"--model_dir={toy_workdir}", f"--output={tmp_path}/small", "--int8"])
+    sources, references, in_float = (
+        read_lines(toy_workdir / f"dev.{x}.txt") for x in ("source", "reference", "hypothesis")
+    )
+    translator = Translator.load(tmp_path / "small")
+    assert translator.variables["params"]["target_embedding"].dtype == np.int8
+    bleu = evaluate(translator.translate(sources), references)["bleu"]
+    assert bleu == pytest.approx(evaluate(in_float, references)["bleu"], abs=1)
+
+    changes = {"train.init_from": f"{tmp_path}/small", "train.max_steps": 1}
+    assert train(tiny_run(tmp_path, changes), tmp_path / "tuned")["dev"]["bleu"] > 70
+
+
+def test_a_clipped_run_anneals_delta_and_is_averaged(tmp_path, caplog):
+    changes = {"model.clipping": True, "train.checkpoint_every": 2, "train.max_steps": 8}
+    config, run = tiny_run(tmp_path, changes), tmp_path / "run"
+    train(config.update({"train.max_steps": 4, "schedule.steps": 8}), run)
+    assert Bundle.load(run).variables["clipping"]["delta"] == 5  # 8, 7, 6, 5 in four steps.
+    train(config.update({"schedule.steps": 8}), run)
+    saved = [state_at(run, step, config).variables for step in (4, 6, 8)]
+    assert [x["clipping"]["delta"] for x in saved] == [5, 3, 1]
+
+    before = snapshot(run)
+    for count, used in ((2, saved[1:]), (5, saved)):
+        export.main([f"--model_dir={run}", f"--output={tmp_path}/{count}", f"--average={count}"])
+        mean = jax.tree.map(lambda *x: np.float32(np.mean(x, 0, np.float64)), *used)
+        expected = mean | {"clipping": {"delta": 1}}
+        assert_identical(Bundle.load(tmp_path / str(count)).variables, expected)
+        assert ("only 3 of the 5 checkpoints" in caplog.text) == (count == 5)
+    assert snapshot(run) == before
+
+
+def test_clipping_needs_a_horizon(tmp_path):
+    changes = {"model.clipping": True, "train.max_steps": None, "schedule.kind": "patience"}
+    with pytest.raises(UserError, match=r"--model\.clipping .* needs --train\.max_steps"):
+        train(tiny_run(tmp_path, changes), tmp_path / "run")
+
+
+def test_r9_mistakes_lose_nothing(toy_workdir, tmp_path):
+    before = snapshot(toy_workdir)
+    export.main([f"--model_dir={toy_workdir}", f"--output={tmp_path}/model"])
+    for flags, message in [
+        ([f"--model_dir={toy_workdir}", f"--output={toy_workdir}/model", "--int8"], "not empty"),
+        ([f"--model_dir={tmp_path}/model", f"--output={tmp_path}/x", "--average=2"], "no checkp"),
+        ([f"--model_dir={toy_workdir}", f"--output={tmp_path}/x", "--average=0"], "at least 1"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export.main(flags)
+    assert snapshot(toy_workdir) == before and [x.name for x in tmp_path.iterdir()] == ["model"]
