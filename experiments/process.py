@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import jax
 from tqdm import tqdm
 
-from nmt_jax.data.named import cache_folder
-from nmt_jax.errors import UserError
+from nmt_jax.data.cache import cache_folder
+from nmt_jax.errors import UserError, is_out_of_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
 
@@ -42,6 +42,10 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
         sys.exit(128 + signal.SIGINT)
     except (UserError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit("Error: Out of memory. Lower --batch_size or --beam_size.")
 
 
 def _cache_compilations() -> None:

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from experiments import process
+from experiments import cluster, process
 from experiments.arguments import Arguments
 from nmt_jax.evaluation.metrics import describe_scores
 from nmt_jax.recipes import recipe_names
 from nmt_jax.training import RunConfig, train
+from nmt_jax.training.hosts import is_leader
 
 
 def main(argv: Sequence[str]) -> None:
@@ -23,14 +24,16 @@ def main(argv: Sequence[str]) -> None:
     arguments.add(flags.DEFINE_string, "workdir", None, "The run's folder.", required=True)
     arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
     arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
+    cluster.add_flags(arguments)
     arguments.add_settings(RunConfig)
     given = arguments.parse(argv)
     config = RunConfig().update(arguments.changes)
     if given.encoding:
         config = config.update({"data.encoding": given.encoding})
 
+    cluster.join(given)
     results = train(config, given.workdir)
-    for split in ("dev", "test"):
+    for split in ("dev", "test") if is_leader() else ():
         for line in describe_scores(results.get(split, {})):
             print(f"{split}: {line}")
 

@@ -50,8 +50,9 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"{pictures} is not empty. Give a new folder for the pictures.")
     translator = Translator.load(given.model_dir)
     options: dict[str, Any] = dict(arguments.changes, attention=pictures is not None)
-    if given.input == STANDARD_STREAM and sys.stdin.isatty():
-        options["window"] = 1  # A person is waiting for each line.
+    at_terminal = given.input == STANDARD_STREAM and sys.stdin.isatty()
+    if at_terminal or options.get("batch_size") == "1":
+        options["window"] = 1  # A person or a program may be waiting for each line.
     results = translator.stream(stream_lines(given.input, given.encoding), given.nbest, **options)
     cut_off = 0
     with _open_output(given.output, given.input, given.model_dir) as output:

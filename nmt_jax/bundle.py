@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-import zipfile
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,7 @@ from nmt_jax.data import Tokenizers
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
-from nmt_jax.files import PathLike, contents, local_path, replacing, write_lines
+from nmt_jax.files import PathLike, contents, local_path, new_folder, replacing, write_lines
 from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
 from nmt_jax.models.quantization import dequantize, quantize
 from nmt_jax.models.seq2seq import Variables
@@ -74,13 +74,13 @@ class Bundle:
         folder = local_path(folder)
         if contents(folder) and not overwrite:
             raise UserError(f"{folder} is not empty. Give a new folder for the model.")
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in self.tokenizers.to_files().items():
-            with replacing(folder / name) as file:
-                file.write(content)
-        with replacing(folder / _WEIGHTS) as file:
-            np.savez(file, **traverse_util.flatten_dict(self.variables, sep="/"))
-        self.save_settings(folder)
+        with contextlib.nullcontext(folder) if folder.exists() else new_folder(folder) as place:
+            for name, content in self.tokenizers.to_files().items():
+                with replacing(place / name) as file:
+                    file.write(content)
+            with replacing(place / _WEIGHTS) as file:
+                np.savez(file, **traverse_util.flatten_dict(self.variables, sep="/"))
+            self.save_settings(place)
 
     def save_settings(self, folder: Path) -> None:
         """Writes the description alone, beside weights and tokenizers that are already there."""
@@ -108,10 +108,8 @@ class Bundle:
             files = {name: (folder / name).read_bytes() for name in names}
             tokenizers = Tokenizers.from_files(kind, files)
         expected = expected_weights(cls(config, {}, tokenizers).model)
-        with _reading(folder / _WEIGHTS) as path, path.open("rb") as file:
-            variables = traverse_util.unflatten_dict(dict(np.load(file)), sep="/")
-            check_weights(variables, expected)
-        return cls(config, variables, tokenizers)
+        with _reading(folder / _WEIGHTS) as path:
+            return cls(config, _read_weights(path, expected), tokenizers)
 
 
 def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Seq2Seq:
@@ -154,12 +152,31 @@ def check_weights(variables: Variables, expected: Variables) -> None:
             )
 
 
+def _read_weights(path: Path, expected: Variables) -> Variables:
+    """Checks every array's header first, so that a false size is refused before it takes memory."""
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        declared = {}
+        for member in archive.zip.infolist():
+            with archive.zip.open(member) as content:
+                np.lib.format.read_magic(content)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(content)
+            if math.prod(shape) * dtype.itemsize > member.file_size:
+                raise ValueError(f"{member.filename} is shorter than its shape, {shape}")
+            declared[member.filename.removesuffix(".npy")] = np.broadcast_to(
+                np.empty((), dtype), shape
+            )
+        check_weights(declared, expected)
+        return traverse_util.unflatten_dict(dict(archive), sep="/")
+
+
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except UserError as error:
         raise UserError(f"Cannot load {path}. {error}") from None
-    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+    except MemoryError:
+        raise UserError(f"There is not enough memory to load {path}.") from None
+    except Exception as error:  # JSON, zip and NumPy raise a dozen kinds between them.
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is missing or damaged: {cause}") from None

@@ -9,6 +9,7 @@ import dataclasses
 import difflib
 import functools
 import math
+import reprlib
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -19,6 +20,7 @@ from nmt_jax.errors import UserError
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_LARGEST: dict[type, float] = {bool: 1, int: 2**31 - 1, float: 3e38}  # What 32 bits hold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +70,13 @@ class Setting:
                 (value > self.above, f"above {self.above}"),
                 (value <= self.at_most, f"at most {self.at_most}"),
                 (value < self.below, f"below {self.below}"),
+                (abs(value) <= _LARGEST[self.type], f"at most {_LARGEST[self.type]}"),
             ):
                 if not holds:
                     raise self._refusal(wanted, value)
 
     def _refusal(self, wanted: str, value: Any) -> UserError:
-        return UserError(f"{self.name} must be {wanted}, not {value!r}.")
+        return UserError(f"{self.name} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
@@ -13,9 +14,11 @@ PathLike = str | os.PathLike[str]
 
 def local_path(path: PathLike) -> Path:
     """The path with `~` expanded. A URL is refused, where `Path` would make it a folder name."""
+    if "\0" in str(path):
+        raise UserError(f"{str(path)!r} is not a path: it holds a NUL.")
     if "://" in str(path):
         raise UserError(f"{path} is a URL. Download it, or mount the bucket and give that path.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name like ~draft)
 
 
 @contextlib.contextmanager
@@ -30,6 +33,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that appears at `path`, where nothing is yet, once its files are on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for written in partial.iterdir():
+            with written.open("ab") as file:
+                os.fsync(file.fileno())
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import check_aligned
-from nmt_jax.data.text import clean_line
+from nmt_jax.data.text import MAX_CHARACTERS, clean_line
 from nmt_jax.data.tokenizers.base import MAX_TOKENS, UNK
 from nmt_jax.decoding import DecodeConfig, Hypotheses
 from nmt_jax.decoding.config import MAX_BEAM_SIZE
@@ -176,6 +176,8 @@ def _clean(lines: Iterable[str]) -> Iterator[str]:
     for number, line in enumerate(lines, start=1):
         if not isinstance(line, str):
             raise UserError(f"Line {number} is {type(line).__name__}, not text.")
+        if len(line) > MAX_CHARACTERS:
+            raise UserError(f"Line {number} has more than {MAX_CHARACTERS:,} characters.")
         yield clean_line(line)
 
 

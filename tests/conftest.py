@@ -3,6 +3,7 @@ from pathlib import Path
 
 import filelock
 import jax
+import matplotlib
 import pytest
 
 from tests.tiny import tiny_run
@@ -14,6 +15,7 @@ def configure_jax(name, value):
     os.environ[name.upper()] = str(value)
 
 
+os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
 configure_jax("jax_numpy_rank_promotion", "raise")
 configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
 configure_jax("jax_optimization_level", "O0")  # Tiny models spend their time compiling.
@@ -21,11 +23,12 @@ configure_jax("jax_optimization_level", "O0")  # Tiny models spend their time co
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_folder(tmp_path_factory):
-    """A folder for all workers. Compilations go there, and not into the user's cache."""
+    """A folder for all workers. Compilations and corpora go there, not into the user's cache."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     configure_jax("jax_compilation_cache_dir", str(folder / "compiled"))
     configure_jax("jax_persistent_cache_min_compile_time_secs", 0.1)
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     return folder
 
 

@@ -1,5 +1,8 @@
+import concurrent.futures
 import json
+import zipfile
 
+import numpy as np
 import pytest
 
 from nmt_jax import UserError
@@ -46,6 +49,42 @@ def test_an_edited_description_names_the_cause(folder, change, message):
     (folder / "model.json").write_text(json.dumps(description))
     with pytest.raises(UserError, match=message):
         Bundle.load(folder)
+
+
+def test_a_changed_byte_in_the_weights_is_noticed(folder):
+    content = bytearray((folder / "weights.npz").read_bytes())
+    content[len(content) * 2 // 3] ^= 1
+    (folder / "weights.npz").write_bytes(content)
+    with pytest.raises(UserError, match=r"weights\.npz is missing or damaged"):
+        Bundle.load(folder)
+
+
+def test_a_false_size_is_refused_before_it_is_allocated(folder):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
+    with (
+        zipfile.ZipFile(folder / "weights.npz", "w") as archive,
+        archive.open("params/target_embedding.npy", "w") as file,
+    ):
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(UserError, match="shorter than its shape"):
+        Bundle.load(folder)
+
+
+def test_a_model_loads_while_it_is_being_replaced(folder):
+    bundles = [random_bundle(kind="wordpiece", seed=seed) for seed in (0, 1)]
+    known = [bundle.variables["params"]["target_embedding"].tobytes() for bundle in bundles]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        saving = pool.submit(lambda: [x.save(folder, overwrite=True) for x in bundles * 30])
+        while not saving.done():
+            assert Bundle.load(folder).variables["params"]["target_embedding"].tobytes() in known
+        saving.result()
+
+
+def test_a_first_save_that_fails_leaves_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(np, "savez", lambda *arguments, **arrays: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        random_bundle().save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
 
 
 def test_r9_saving_never_overwrites_by_accident(folder):

@@ -1,18 +1,13 @@
 """Batches in a bounded number of shapes, in an order that follows from a seed and an epoch."""
 
-import itertools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from nmt_jax.data.corpus import Pair
-from nmt_jax.data.tokenizers.base import BOS, EOS, PAD, Tokenizers
-from nmt_jax.errors import UserError
-
-logger = logging.getLogger(__name__)
+from nmt_jax.data.encoding import Sentences
+from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 
 Lengths = Int[np.ndarray, "n 2"]
 
@@ -42,42 +37,12 @@ def make_batch(
     return Batch(pad(sources, rows, widths[0]), target_input, target)
 
 
-class Sentences:
-    """Many sentences of ids in one flat array."""
-
-    def __init__(self, sentences: Sequence[Sequence[int]]) -> None:
-        self.lengths = np.fromiter(map(len, sentences), np.int64)
-        self._ends = np.cumsum(self.lengths)
-        self._ids = np.fromiter(itertools.chain.from_iterable(sentences), np.int32)
-
-    def take(self, indices: Iterable[int]) -> list[np.ndarray]:
-        return [self._ids[self._ends[i] - self.lengths[i] : self._ends[i]] for i in indices]
-
-
-def encode_pairs(
-    pairs: Sequence[Pair], tokenizers: Tokenizers, max_length: int
-) -> tuple[Sentences, Sentences]:
-    """Tokenizes training pairs, dropping those with a side that is empty or too long."""
-    whole = [pair for pair in pairs if pair.source.strip() and pair.target.strip()]
-    encoded = ((tokenizers.source.encode(s), tokenizers.target.encode(t)) for s, t in whole)
-    kept = [pair for pair in encoded if max(map(len, pair)) <= max_length]
-    report = (
-        f"Dropped {len(pairs) - len(whole)} training pairs with an empty side and "
-        f"{len(whole) - len(kept)} with more than {max_length} tokens (--data.max_length)."
-    )
-    if not kept:
-        raise UserError(f"No training pair is left. {report}")
-    logger.info("Training on %d pairs. %s", len(kept), report)
-    sources, targets = zip(*kept, strict=True)
-    return Sentences(sources), Sentences(targets)
-
-
 def choose_shapes(lengths: Lengths, most: int) -> Lengths:
     """Up to `most` (source, target) widths that hold all `lengths`, the smallest first.
 
     It starts from the one that holds everything, and adds the one that saves the most padding.
     """
-    shapes = [lengths.max(axis=0)]
+    shapes = [lengths.max(axis=0).astype(np.int64)]
     counts = np.zeros(shapes[0] + 1, np.int64)
     np.add.at(counts, tuple(lengths.T), 1)
     size = np.indices(counts.shape).sum(axis=0)
@@ -129,10 +94,13 @@ class Batches:
         """The number of batches in an epoch."""
         return len(self._plan)
 
-    def get(self, epoch: int, index: int) -> Batch:
+    def get(self, epoch: int, index: int, part: int = 0, parts: int = 1) -> Batch:
+        """A batch, or one of several runs of its rows, all of one shape."""
         if epoch != self._epoch:
             self._epoch, self._plan = epoch, self._make_plan(epoch)
         members, rows, widths = self._plan[index]
+        rows = -(-rows // parts)
+        members = members[part * rows : (part + 1) * rows]
         return make_batch(self._sources.take(members), self._targets.take(members), rows, widths)
 
     def _make_plan(self, epoch: int) -> list[tuple[np.ndarray, int, Any]]:
@@ -161,4 +129,7 @@ class Batches:
         return np.split(order, range(self._sentences, len(order), self._sentences))
 
     def _smallest_shape(self, lengths: Lengths) -> np.ndarray:
-        return (lengths[:, None] <= self._shapes[None]).all(axis=-1).argmax(axis=-1)
+        smallest = np.zeros(self._shapes.max(axis=0) + 1, np.int8)
+        for i, (source, target) in reversed(list(enumerate(self._shapes))):
+            smallest[: source + 1, : target + 1] = i
+        return smallest[lengths[:, 0], lengths[:, 1]]

@@ -1,14 +1,18 @@
-"""Sentence pairs: reading them, and holding some out."""
+"""Sentence pairs, and the files that hold them."""
 
+import dataclasses
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Sequence, Sized
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
-from nmt_jax.data.text import read_lines, stream_lines
-from nmt_jax.data.tokenizers.base import normalize
+from tqdm import tqdm
+
+from nmt_jax.data.text import stream_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
+
+Train = TypeVar("Train")
 
 
 class Pair(NamedTuple):
@@ -16,10 +20,57 @@ class Pair(NamedTuple):
     target: str
 
 
-class Splits(NamedTuple):
-    train: list[Pair]
+class Pairs(Protocol):
+    """A list of pairs, or a `Corpus`."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Pair]: ...
+
+
+class Splits(NamedTuple, Generic[Train]):
+    train: Train
     dev: list[Pair]
     test: list[Pair]
+
+
+Reader = Callable[[], Iterable[Pair]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Pairs that are read again for each pass, so that they need not fit in memory."""
+
+    read: Reader
+    size: int
+    digest: str
+
+    @classmethod
+    def of(cls, read: Reader) -> Self:
+        """Counts and hashes the pairs, in one pass."""
+        total = hashlib.sha256()
+        size = sum(1 for _ in _hashed(with_progress(read(), "Reading"), total.update))
+        return cls(read, size, total.hexdigest())
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[Pair]:
+        total = hashlib.sha256()
+        yield from _hashed(self.read(), total.update)
+        if total.hexdigest() != self.digest:
+            raise UserError("The training files changed while they were being read. Start again.")
+
+
+def _hashed(pairs: Iterable[Pair], update: Callable[[bytes], None]) -> Iterator[Pair]:
+    for pair in pairs:
+        update(f"{pair.source}\n{pair.target}\n".encode())
+        yield pair
+
+
+def with_progress(pairs: Iterable[Pair], label: str) -> Iterable[Pair]:
+    """Shows a bar at a terminal, if the pass takes more than a moment."""
+    return tqdm(pairs, label, unit=" pairs", unit_scale=True, disable=None, leave=False, delay=1)
 
 
 def check_aligned(name: object, lines: Sized, other_name: object, other: Sized) -> None:
@@ -31,63 +82,32 @@ def check_aligned(name: object, lines: Sized, other_name: object, other: Sized) 
         )
 
 
-def read_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> list[Pair]:
+def stream_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> Iterator[Pair]:
     """The pairs of two files that match line by line."""
-    sources, targets = read_lines(source, encoding), read_lines(target, encoding)
-    check_aligned(source, sources, target, targets)
-    return list(map(Pair, sources, targets))
+    rows = itertools.zip_longest(stream_lines(source, encoding), stream_lines(target, encoding))
+    for matched, row in enumerate(rows):
+        if None in row:
+            longer = matched + 1 + sum(1 for _ in rows)
+            sources, targets = (range(matched if line is None else longer) for line in row)
+            check_aligned(source, sources, target, targets)
+        yield Pair(*row)
 
 
-def read_tsv(
+def read_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> list[Pair]:
+    """All that `stream_pairs` gives."""
+    return list(stream_pairs(source, target, encoding))
+
+
+def stream_tsv(
     path: PathLike, columns: tuple[int, int], header: bool = False, encoding: str = "utf-8"
-) -> list[Pair]:
+) -> Iterator[Pair]:
     """The pairs in two columns, counted from 1. Quotes are text, and empty rows are skipped."""
     numbered = enumerate(stream_lines(path, encoding), start=1)
-    rows = [(number, line.split("\t")) for number, line in numbered if line.strip()]
-    if rows and all(len(cells) == 1 for _, cells in rows):
-        raise UserError(f"{path} has no tabs. A TSV file separates its columns with them.")
-    pairs = []
-    for number, cells in rows[header:]:
-        if len(cells) < max(columns):
-            raise UserError(
-                f"Line {number} of {path} has {len(cells)} of the {max(columns)} "
-                "tab-separated columns that --data.columns needs."
-            )
-        pairs.append(Pair(cells[columns[0] - 1], cells[columns[1] - 1]))
-    return pairs
-
-
-def hold_out(pairs: Sequence[Pair], size: int) -> tuple[list[Pair], list[Pair]]:
-    """Divides pairs into those that remain and up to `size` that share no side with any other.
-
-    The choice follows a hash of the text, so it needs no seed. Pairs whose sides occur once come
-    first. If they are too few, the pairs that share a side with a chosen one are dropped.
-    """
-    keys = [Pair(normalize(source), normalize(target)) for source, target in pairs]
-    sources, targets = Counter(key.source for key in keys), Counter(key.target for key in keys)
-
-    def priority(i: int) -> tuple[int, str]:
-        return sources[keys[i].source] + targets[keys[i].target], digest([pairs[i]])
-
-    held: list[Pair] = []
-    held_sources, held_targets = set(), set()
-
-    def is_apart(key: Pair) -> bool:
-        return key.source not in held_sources and key.target not in held_targets
-
-    for i in sorted(range(len(pairs)), key=priority):
-        if len(held) == size:
-            break
-        if all(keys[i]) and is_apart(keys[i]):
-            held.append(pairs[i])
-            held_sources.add(keys[i].source)
-            held_targets.add(keys[i].target)
-    return [pair for pair, key in zip(pairs, keys, strict=True) if is_apart(key)], held
-
-
-def digest(pairs: Iterable[Pair]) -> str:
-    """The SHA-256 of the pairs as rows of a TSV file, without a last line feed."""
-    total = hashlib.sha256()
-    for i, (source, target) in enumerate(pairs):
-        total.update(("\n" * (i > 0) + f"{source}\t{target}").encode())
-    return total.hexdigest()
+    rows = ((number, line.split("\t")) for number, line in numbered if line.strip())
+    needed = max(columns)
+    for number, cells in itertools.islice(rows, header, None):
+        if len(cells) < needed:
+            found = f"{len(cells)} of the {needed} columns that --data.columns needs"
+            no_tabs = "no tabs. A TSV file separates its columns with them"
+            raise UserError(f"Line {number} of {path} has {found if cells[1:] else no_tabs}.")
+        yield Pair(cells[columns[0] - 1], cells[columns[1] - 1])

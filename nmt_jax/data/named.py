@@ -8,7 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nmt_jax.data import toy
-from nmt_jax.data.corpus import Pair, Splits, hold_out, read_pairs
+from nmt_jax.data.cache import cache_folder
+from nmt_jax.data.corpus import Pair, Splits, read_pairs
+from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,11 +33,6 @@ _MULTI30K_SHA256 = {
 }
 
 
-def cache_folder() -> Path:
-    """The package's folder in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nmt_jax"
-
-
 def _fetch(data_set: str, url: str) -> Path:
     root = Path(os.environ.get("NMT_JAX_DATA") or cache_folder() / "data").expanduser()
     path = root / data_set / url.rpartition("/")[2]
@@ -53,7 +50,7 @@ def _fetch(data_set: str, url: str) -> Path:
     return path
 
 
-def _tatoeba() -> Splits:
+def _tatoeba() -> Splits[list[Pair]]:
     """Sentences by the contributors of tatoeba.org, paired by manythings.org. CC BY 2.0 FR."""
     path = _fetch("tatoeba-es-en", _TATOEBA_URL)
     try:
@@ -64,20 +61,23 @@ def _tatoeba() -> Splits:
     if hashlib.sha256(content).hexdigest() != _TATOEBA_SHA256:
         logger.warning("%s is not the export of May 2018: published figures may not apply.", path)
     rows = [line.split("\t") for line in content.decode().split("\n") if line]
-    train, held = hold_out([Pair(row[1], row[0]) for row in rows], 2 * _TATOEBA_HELD_OUT)
+    pairs = [Pair(row[1], row[0]) for row in rows]
+    held, mask = hold_out(pairs, 2 * _TATOEBA_HELD_OUT)
+    train = list(remaining(pairs, mask))
     return Splits(train, dev=held[_TATOEBA_HELD_OUT:], test=held[:_TATOEBA_HELD_OUT])
 
 
-def _multi30k() -> Splits:
+def _multi30k() -> Splits[list[Pair]]:
     """Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education."""
     paths = [_fetch("multi30k-de-en", _MULTI30K_URL + name) for name in _MULTI30K_SHA256]
     for path in paths:
         if hashlib.sha256(path.read_bytes()).hexdigest() != _MULTI30K_SHA256[path.name]:
             raise UserError(f"{path} is damaged. Delete it to download it again.")
-    return Splits(*map(read_pairs, paths[::2], paths[1::2]))
+    train, dev, test = map(read_pairs, paths[::2], paths[1::2])
+    return Splits(train, dev, test)
 
 
-DATA_SETS: dict[str, Callable[[], Splits]] = {
+DATA_SETS: dict[str, Callable[[], Splits[list[Pair]]]] = {
     "toy-es-en": toy.generate,
     "tatoeba-es-en": _tatoeba,
     "multi30k-de-en": _multi30k,

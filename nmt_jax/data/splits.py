@@ -1,12 +1,21 @@
 """From the data settings to training, dev and test pairs."""
 
 import dataclasses
+import hashlib
+import itertools
+import json
 import logging
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from nmt_jax.config import Settings, setting
-from nmt_jax.data.corpus import Pair, Splits, hold_out, read_pairs, read_tsv
+from nmt_jax.data.cache import Cache
+from nmt_jax.data.corpus import Corpus, Pair, Reader, Splits, stream_pairs, stream_tsv
+from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.data.named import DATA_SETS
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
@@ -51,60 +60,100 @@ class DataConfig(Settings):
     max_length: int = setting(
         100, "Drop training pairs with more tokens on a side.", at_least=1, at_most=MAX_TOKENS
     )
+    cache_dir: str | None = _file("Where tokenized corpora are kept. Unset: the user's cache.")
 
     def with_absolute_paths(self) -> Self:
         """The same files, named so that they are found from any folder."""
         names = [f"{split}_{kind}" for split in Splits._fields for kind in _FILE_KINDS]
-        paths: dict[str, Any] = {name: getattr(self, name) for name in names}
+        paths: dict[str, Any] = {name: getattr(self, name) for name in [*names, "cache_dir"]}
         paths = {name: str(local_path(path).absolute()) for name, path in paths.items() if path}
         return dataclasses.replace(self, **paths)
 
 
-def load_splits(config: DataConfig) -> Splits:
-    """Reads the corpus, and holds out the sets that it lacks."""
-    found = {split: pairs for split in Splits._fields if (pairs := _read(config, split))}
-    if config.name and "train" not in found:
-        found = DATA_SETS[config.name]()._asdict() | found
-    if "train" not in found:
-        raise UserError(
-            "There is no training data. Give --data.train_source and --data.train_target, "
-            "or --data.train_tsv, or --data.name."
-        )
-    if missing := [split for split in ("test", "dev") if split not in found]:
-        pairs = [pair for pair in found["train"] if pair.source.strip() and pair.target.strip()]
-        size = max(1, min(_MOST_HELD_OUT, len(pairs) // 20))
-        total = len(found["train"])
-        found["train"], held = hold_out(found["train"], size * len(missing))
-        if len(held) < size * len(missing) or not found["train"]:
+def load_splits(config: DataConfig) -> Splits[Corpus]:
+    """Reads dev and test, and holds out those that are missing. Training pairs stay on the disk."""
+    readers = {split: read for split in Splits._fields if (read := _reader(config, split))}
+    found = {split: list(read()) for split, read in readers.items() if split != "train"}
+    paths = [local_path(path) for path in _paths(config, "train") if path]
+    if paths and all(path.is_file() for path in paths):
+        read = readers["train"]
+        content: Any = [*map(_file_digest, paths), config.columns, config.header, config.encoding]
+    else:
+        if paths:  # A pipe can be read only once, so its pairs stay in memory.
+            pairs = list(readers["train"]())
+        elif config.name:
+            pairs, dev, test = DATA_SETS[config.name]()
+            found = {"dev": dev, "test": test} | found
+        else:
             raise UserError(
-                f"The {len(pairs)} training pairs have too few distinct sentences to hold out "
-                f"{' and '.join(missing)} pairs. Give more, or give those sets."
+                "There is no training data. Give --data.train_source and --data.train_target, "
+                "or --data.train_tsv, or --data.name."
             )
-        found |= {split: held[i * size : (i + 1) * size] for i, split in enumerate(missing)}
+        read = pairs.__iter__
+        content = Corpus.of(read).digest
+
+    missing = [split for split in ("test", "dev") if split not in found]
+    cache = Cache(config.cache_dir)
+    folder = cache.entry("split", [content, missing], lambda x: _write_split(read, missing, x))
+    split, mask = json.loads((folder / "split.json").read_bytes()), np.load(folder / "mask.npy")
+    found |= {name: list(map(Pair._make, split[name])) for name in missing}
+    if missing:
+        size = len(found[missing[0]])
         logger.info(
             "Held out %d pairs for %s, and dropped %d that share a side with them.",
             size,
             " and as many for ".join(missing),
-            total - len(held) - len(found["train"]),
+            len(mask) - split["size"] - size * len(missing),
         )
-    return Splits(**found)
+    return Splits(Corpus(lambda: remaining(read(), mask), split["size"], split["digest"]), **found)
 
 
-def _read(config: DataConfig, split: str) -> list[Pair] | None:
-    source, target, tsv = (getattr(config, f"{split}_{kind}") for kind in _FILE_KINDS)
+def _write_split(read: Reader, missing: list[str], folder: Path) -> None:
+    """Saves the held-out pairs, and a mask, a count and a digest of the rest."""
+    corpus, mask, sets = Corpus.of(read), np.zeros(0, bool), {}
+    if missing:
+        size = max(1, min(_MOST_HELD_OUT, len(corpus) // 20))
+        held, mask = hold_out(corpus, size * len(missing))
+        if len(held) < size * len(missing) or not mask.any():
+            raise UserError(
+                f"The {len(corpus)} training pairs have too few distinct sentences to hold out "
+                f"{' and '.join(missing)} pairs. Give more, or give those sets."
+            )
+        sets = {split: held[i * size : (i + 1) * size] for i, split in enumerate(missing)}
+        corpus = Corpus.of(lambda: remaining(read(), mask))
+    np.save(folder / "mask.npy", mask)
+    split = {"size": corpus.size, "digest": corpus.digest, **sets}
+    (folder / "split.json").write_text(json.dumps(split))
+
+
+def _paths(config: DataConfig, split: str) -> list[Any]:
+    return [getattr(config, f"{split}_{kind}") for kind in _FILE_KINDS]
+
+
+def _reader(config: DataConfig, split: str) -> Reader | None:
+    source, target, tsv = _paths(config, split)
     if not (source or target or tsv):
         return None
-    if source and target and not tsv:
-        pairs = read_pairs(source, target, config.encoding)
-    elif tsv and not (source or target):
-        pairs = read_tsv(tsv, _columns(config.columns), config.header, config.encoding)
-    else:
+    if bool(source) != bool(target) or bool(source) == bool(tsv):
         raise UserError(
             f"Give --data.{split}_source and --data.{split}_target, or only --data.{split}_tsv."
         )
-    if not pairs:
-        raise UserError(f"{tsv or source} has no sentences.")
-    return pairs
+
+    def read() -> Iterator[Pair]:
+        if tsv:
+            pairs = stream_tsv(tsv, _columns(config.columns), config.header, config.encoding)
+        else:
+            pairs = stream_pairs(source, target, config.encoding)
+        if (first := next(pairs, None)) is None:
+            raise UserError(f"{tsv or source} has no sentences.")
+        return itertools.chain([first], pairs)
+
+    return read
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _columns(text: str) -> tuple[int, int]:

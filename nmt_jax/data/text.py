@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -12,31 +13,35 @@ from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path
 
 STANDARD_STREAM = "-"
+MAX_CHARACTERS = 1_000_000  # In a line, with its ending.
 _ADVICE = "Name its encoding with --encoding."
 
-# Whatever else `str.splitlines` breaks at becomes a space, and byte order marks vanish.
-_CLEANING = str.maketrans(
-    dict.fromkeys("\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029", " ") | {"\ufeff": ""}
-)
+_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")  # Where `str.splitlines` splits.
 
 
 def clean_line(line: str) -> str:
-    """The line without its ending, and without anything that another reader would split at."""
-    return line.rstrip("\r\n").translate(_CLEANING)
+    """The line without its ending, byte order marks, or anything another reader would split at."""
+    return _BREAKS.sub(" ", line.rstrip("\r\n")).replace("\ufeff", "")
 
 
 def stream_lines(
     path: PathLike, encoding: str = "utf-8", *, advice: str = _ADVICE
 ) -> Iterator[str]:
     """The clean lines of a file, of a `.gz` file, or of standard input for `-`."""
-    name = "Standard input" if path == STANDARD_STREAM else str(path)
+    name = "standard input" if path == STANDARD_STREAM else str(path)
     try:
         with _open(path) as binary:
             text = io.TextIOWrapper(binary, encoding=encoding, newline="\n")
             try:
-                for line in text:
+                lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
+                for number, line in enumerate(lines, start=1):
                     if "\0" in line:
                         raise UserError(f"{name} holds NUL bytes, as UTF-16 does. {advice}")
+                    if len(line) > MAX_CHARACTERS:
+                        raise UserError(
+                            f"Line {number} of {name} has more than {MAX_CHARACTERS:,} characters. "
+                            "Put each sentence on its own line, ended by a line feed."
+                        )
                     if line != "\ufeff":  # An empty file that was saved with a byte order mark.
                         yield clean_line(line)
             finally:

@@ -36,7 +36,7 @@ _PRONOUNS = (("me", "me"), ("te", "you"), ("nos", "us"), ("los", "them"))
 _ADVERBS = (("hoy", "today"), ("aquí", "here"), ("en casa", "at home"), ("a menudo", "often"))
 
 
-def generate() -> Splits:
+def generate() -> Splits[list[Pair]]:
     """The data set. No sentence occurs twice in it."""
     rng, pairs = random.Random(0), dict[str, Pair]()
     while len(pairs) < sum(_SIZES.values()):

@@ -10,7 +10,6 @@ from nmt_jax.bundle import Bundle, find_bundle
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 from nmt_jax.training.checkpoints import Checkpoints
-from nmt_jax.training.optimizers import Optimizer
 from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -21,7 +20,7 @@ def average_checkpoints(workdir: PathLike, count: int) -> Bundle:
     if count < 1:
         raise UserError(f"The number of checkpoints to average must be at least 1, not {count}.")
     best, folder = Bundle.load(workdir), Workdir(find_bundle(workdir).absolute().parent)
-    checkpoints = Checkpoints(folder.checkpoints, read_only=True)
+    checkpoints = Checkpoints(folder.checkpoints)
     steps = checkpoints.steps()[-count:] if folder.model == find_bundle(workdir).absolute() else []
     if not steps:
         raise UserError(f"{workdir} has no checkpoints to average. Give the workdir of a run.")
@@ -33,11 +32,9 @@ def average_checkpoints(workdir: PathLike, count: int) -> Bundle:
         )
     logger.info("Averaging the checkpoints of steps %s.", ", ".join(map(str, steps)))
 
-    optimizer = Optimizer(checkpoints.read_record(steps[-1]).config.optimizer)
-    like = jax.eval_shape(optimizer.init, best.variables)
     total = jax.tree.map(lambda x: np.zeros(x.shape, np.float64), best.variables["params"])
     for step in steps:
-        variables = checkpoints.read_state(step, like).variables
+        variables = checkpoints.read(step).state.variables
         total = jax.tree.map(np.add, total, variables["params"])
     mean = jax.tree.map(lambda x: np.asarray(x / len(steps), np.float32), total)
     # The clipping bound is not a weight, and stays the latest.

@@ -1,125 +1,141 @@
 """Orbax checkpoints: the weights, the optimiser's state, and one record of all the rest."""
 
-import base64
-import dataclasses
-import functools
+import contextlib
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from nmt_jax.data import Tokenizers
+from nmt_jax.bundle import expected_weights, model_for
 from nmt_jax.errors import UserError
-from nmt_jax.training.config import RunConfig
-from nmt_jax.training.optimizers import TrainState
-from nmt_jax.training.schedules import Plateau
+from nmt_jax.training import hosts
+from nmt_jax.training.optimizers import Optimizer, TrainState
+from nmt_jax.training.record import Record
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
 
-@dataclasses.dataclass
-class Progress:
-    """How far a run has come.
-
-    Attributes:
-        horizon: The steps that the schedule counts against, fixed at the first start.
-        first_delta: The clipping bound that the run started from, if the model has one.
-        scored_step: The last step at which dev was scored.
-        best_merit: What made `best_step` the best; see `DevScores.merit`.
-    """
-
-    horizon: int | None
-    first_delta: float | None = None
-    step: int = 0
-    seconds: float = 0.0
-    scored_step: int = 0
-    best_step: int = 0
-    best_merit: list[float] = dataclasses.field(default_factory=list)
-    plateau: Plateau = dataclasses.field(default_factory=Plateau)
+class Checkpoint(NamedTuple):
+    record: Record
+    state: TrainState  # Of NumPy arrays.
 
 
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """All that a resume needs besides arrays. `corpus` has a digest of the train and dev pairs."""
-
-    config: RunConfig
-    corpus: dict[str, str]
-    tokenizers: Tokenizers
-    progress: Progress
-
-    def to_json(self) -> dict[str, Any]:
-        files = self.tokenizers.to_files()
-        return {
-            "format": FORMAT,
-            "settings": self.config.flatten(),
-            "corpus": self.corpus,
-            "tokenizer": self.tokenizers.kind,
-            "tokenizer_files": {name: base64.b64encode(x).decode() for name, x in files.items()},
-            "progress": dataclasses.asdict(self.progress),
-        }
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
-        if saved["format"] != FORMAT:
-            raise UserError(
-                f"The checkpoints have format {saved['format']}, and this release reads {FORMAT}. "
-                "Upgrade nmt_jax."
-            )
-        files = {name: base64.b64decode(x) for name, x in saved["tokenizer_files"].items()}
-        progress = saved["progress"] | {"plateau": Plateau(**saved["progress"]["plateau"])}
-        return cls(
-            RunConfig().update(saved["settings"]),
-            saved["corpus"],
-            Tokenizers.from_files(saved["tokenizer"], files),
-            Progress(**progress),
-        )
+class DamagedCheckpoint(UserError):
+    """A checkpoint that cannot be read, or does not hold what was written."""
 
 
 class Checkpoints:
     """A folder with a numbered checkpoint for each kept step. Saves are whole or absent."""
 
-    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        """A reader that is not the trainer is `read_only`, and leaves a save in progress alone."""
-        self._folder, self._read_only = folder.absolute(), read_only
-
-    @functools.cached_property
-    def _manager(self) -> ocp.CheckpointManager:
-        """Made on first use, because it creates the folder."""
-        options = ocp.CheckpointManagerOptions(
-            enable_async_checkpointing=False, cleanup_tmp_directories=not self._read_only
-        )
-        return ocp.CheckpointManager(self._folder, options=options)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
 
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps()) if self._folder.exists() else []
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
 
     def save(self, state: TrainState, record: Record) -> None:
-        """Adds a checkpoint, then deletes all but the latest few and the best."""
-        progress = record.progress
+        """Adds a checkpoint, and deletes all but the latest few and the best. Every host calls."""
+        state, content, progress = jax.device_get(state), record.to_json(), record.progress
+        checksums = {"record": _checksum(content), "state": _array_checksum(state)}
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(jax.device_get(state)),
-            record=ocp.args.JsonSave(record.to_json()),
+            state=ocp.args.StandardSave(state),
+            record=ocp.args.JsonSave({"format": FORMAT, "checksums": checksums, "run": content}),
         )
-        self._manager.save(progress.step, args=items, force=True)
-        for step in self.steps()[: -record.config.train.keep_checkpoints]:
-            if step not in (progress.best_step, progress.plateau.best_step):
-                self._manager.delete(step)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(self._folder / str(progress.step), items)
+        if hosts.is_leader():
+            for step in self.steps()[: -record.config.train.keep_checkpoints]:
+                if step not in (progress.best_step, progress.plateau.best_step):
+                    # Under its own name, a half-deleted checkpoint would look like a damaged one.
+                    shutil.rmtree(self._rename(step, "deleted"))
 
-    def read_record(self, step: int) -> Record:
-        return Record.from_json(self._restore(step, "record", ocp.args.JsonRestore()))
-
-    def read_state(self, step: int, like: TrainState) -> TrainState:
-        """A state of NumPy arrays, with the structure of `like`."""
+    def read(self, step: int) -> Checkpoint:
+        with self._reading(step):
+            saved = self._restore(step, "record", ocp.args.JsonRestore())
+            is_newer = saved["format"] > FORMAT
+            if not is_newer and _checksum(saved["run"]) != saved["checksums"]["record"]:
+                raise ValueError("its record does not match its checksum")
+        if is_newer:
+            raise UserError(
+                f"The checkpoints have format {saved['format']}, and this release reads {FORMAT}. "
+                "Upgrade nmt_jax."
+            )
+        record = Record.from_json(saved["run"])
+        weights = expected_weights(model_for(record.config.model, record.tokenizers))
+        like = jax.eval_shape(Optimizer(record.config.optimizer).init, weights)
         target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
-        return self._restore(step, "state", ocp.args.StandardRestore(target))
+        with self._reading(step):
+            state = self._restore(step, "state", ocp.args.StandardRestore(target))
+            if _array_checksum(state) != saved["checksums"]["state"]:
+                raise ValueError("its arrays do not match their checksum")
+        return Checkpoint(record, state)
+
+    def latest(self) -> Checkpoint | None:
+        """The latest that is not damaged, or None if nothing was ever saved."""
+        for step in reversed(steps := self.steps()):
+            try:
+                return self.read(step)
+            except DamagedCheckpoint as error:
+                if step == steps[0]:
+                    raise UserError(
+                        f"{error} There is none before it. To go on from the best model, give "
+                        "this workdir to --train.init_from, with a new --workdir."
+                    ) from error
+                logger.warning("%s Falling back to the one before.", error)
+        return None
+
+    def tidy(self, step: int) -> None:
+        """Clears what a killed run left, and sets aside the damaged checkpoints after `step`."""
+        for pattern in ("*.deleted", "*.orbax-checkpoint-tmp*"):
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path)
+        for later in self.steps():
+            if later > step:
+                self._rename(later, "damaged")
+
+    def _rename(self, step: int, suffix: str) -> Path:
+        path = self._folder / f"{step}.{suffix}"
+        shutil.rmtree(path, ignore_errors=True)
+        return (self._folder / str(step)).rename(path)
 
     def _restore(self, step: int, item: str, how: Any) -> Any:
+        # Each host reads for itself, so that one that meets damage leaves no other waiting.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        with _checkpointer(multiprocessing_options=alone) as checkpointer:
+            items = ocp.args.Composite(**{item: how})
+            return checkpointer.restore(self._folder / str(step), items)[item]
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+            yield
+        except MemoryError:
+            raise
         except Exception as error:  # Orbax and TensorStore raise many kinds, Exception included.
-            raise UserError(
-                f"The checkpoint {self._folder / str(step)} is damaged ({type(error).__name__}). "
-                "Move it away to resume from the one before."
+            cause = (str(error) or type(error).__name__).splitlines()[0][:120]
+            raise DamagedCheckpoint(
+                f"The checkpoint {self._folder / str(step)} is damaged ({cause})."
             ) from error
+
+
+def _checkpointer(**options: Any) -> ocp.Checkpointer:
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(), **options)
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _array_checksum(state: TrainState) -> int:
+    """Orbax notices a missing or short file, but not a changed byte."""
+    return _checksum([zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(state)])

@@ -55,7 +55,13 @@ class TrainConfig(Settings):
         at_least=1,
         at_most=64,
     )
-    micro_batches: int = _adjustable(1, "Accumulate each device's gradient in this many parts.")
+    micro_batches: int = setting(
+        1,
+        "Accumulate each device's gradient in this many parts.",
+        at_least=1,
+        at_most=1024,
+        resumable=True,
+    )
     precision: str = setting(
         "float32",
         "Of the operands of weight products. Weights, states and sums stay float32.",

@@ -14,14 +14,17 @@ from nmt_jax.bundle import Bundle
 from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
 from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.checkpoints import Checkpoints, Record
+from nmt_jax.training import hosts
+from nmt_jax.training.checkpoints import Checkpoints, DamagedCheckpoint
 from nmt_jax.training.config import TrainConfig
+from nmt_jax.training.history import History
 from nmt_jax.training.optimizers import TrainState
+from nmt_jax.training.record import Record
 from nmt_jax.training.reporting import Reporter
 from nmt_jax.training.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.signals import deferred_signals
 from nmt_jax.training.strategies import DataParallel
-from nmt_jax.training.validation import perplexity, score_dev
+from nmt_jax.training.validation import DevScores, perplexity, score_dev
 from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -57,26 +60,35 @@ class Loop:
     def run(self) -> None:
         config, progress = self.config.train, self.progress
         eval_every = config.eval_every or min(max(len(self.batches), 50), 2000)
-        reporter = Reporter(self.workdir, progress.step, self.last_step, config.log_every)
+        with hosts.together():
+            history = History(self.workdir, progress.step) if hosts.is_leader() else None
+        reporter = Reporter(history, progress.step, self.last_step, config.log_every)
+        poll = hosts.Poll([0, progress.seconds])
         with deferred_signals() as signals, contextlib.closing(reporter):
             if config.init_from and not progress.best_merit:  # The model to beat.
                 self._score(reporter, scheduled=True)
                 self.checkpoints.save(self.state, self.record)
             while not self.reason_to_stop():
                 self._update(reporter)
-                scheduled, interrupted = progress.step % eval_every == 0, bool(signals)
+                signal, progress.seconds = poll([max(signals, default=0), self._seconds()])
+                scheduled = progress.step % eval_every == 0
                 scores = scheduled or self.reason_to_stop()
                 if scores:
                     self._score(reporter, scheduled)
-                if scores or interrupted or progress.step % config.checkpoint_every == 0:
+                if scores or signal or progress.step % config.checkpoint_every == 0:
                     reporter.flush()
                     self.checkpoints.save(self.state, self.record)
-                if interrupted:
+                if signal:
                     logger.info("Saved step %d. The same command resumes.", progress.step)
-                    return
-            if progress.scored_step != progress.step:  # A resume with a limit already reached.
-                self._score(reporter, scheduled=False)
+                    break
+            else:
+                if progress.scored_step != progress.step:  # A resume at a limit already reached.
+                    self._score(reporter, scheduled=False)
+            signals[:] = filter(None, hosts.gather(max(signals, default=0)))
         logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self.started
 
     def reason_to_stop(self) -> str | None:
         minutes, progress = self.config.train.max_minutes, self.progress
@@ -96,15 +108,15 @@ class Loop:
             )
             variables = {**self.state.variables, "clipping": {"delta": delta}}
             self.state = self.state._replace(variables=variables)
-        pairs = self.batches.get(*divmod(step, len(self.batches)))
+        epoch, index = divmod(step, len(self.batches))
+        pairs = self.batches.get(epoch, index, jax.process_index(), jax.process_count())
         batch = self.prepare(self.state.variables, pairs, step)
         rate = learning_rate(schedule, step, progress.horizon, progress.plateau.trials)
         sgd = uses_sgd(schedule, step)
         self.state, sums = self.strategy.step(self.state, batch, step, rate, sgd)
         progress.step += 1
-        progress.seconds = time.monotonic() - self.started
         position = {"step": progress.step, "epoch": progress.step / len(self.batches)}
-        reporter.add(position | {"seconds": progress.seconds, "learning_rate": rate}, sums)
+        reporter.add(position | {"seconds": self._seconds(), "learning_rate": rate}, sums)
 
     def _score(self, reporter: Reporter, scheduled: bool) -> None:
         """Scores dev, and keeps the model if it is the best so far."""
@@ -112,14 +124,15 @@ class Loop:
         reporter.wait()
         variables = jax.device_get(self.state.variables)
         bundle = Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
-        scores = score_dev(bundle, self.dev, self.config.train.greedy_dev)
+        greedy = self.config.train.greedy_dev
+        scores = DevScores(*hosts.on_leader(lambda: score_dev(bundle, self.dev, greedy)))
         progress.scored_step = progress.step
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
             progress.best_step, progress.best_merit = progress.step, merit
-            bundle.save(self.workdir.model, overwrite=True)
+            hosts.on_leader(lambda: bundle.save(self.workdir.model, overwrite=True))
         shown = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
         reporter.add_scores(progress.step, shown)
-        search = "greedy " if self.config.train.greedy_dev else ""
+        search = "greedy " if greedy else ""
         line = f"Step %d: dev perplexity %.2f, {search}BLEU %.2f%s"
         logger.info(line, progress.step, *shown.values(), ", the best so far." if is_best else ".")
         # A score that only marks a stop must not change how a resumed run continues.
@@ -131,6 +144,10 @@ class Loop:
         self.progress.plateau = after = before.after(self.progress.step, merit, schedule.patience)
         if before.trials < after.trials < schedule.trials:
             logger.info("Returning to the weights of step %d, at half the rate.", after.best_step)
-            self.state = self.strategy.place(
-                self.checkpoints.read_state(after.best_step, self.state)
-            )
+            try:
+                best = self.checkpoints.read(after.best_step).state
+            except DamagedCheckpoint as error:
+                logger.warning("%s Going on from the present weights.", error)
+                best = None
+            hosts.check_same({"checkpoints": best is None})
+            self.state = self.strategy.place(best) if best else self.state

@@ -1,7 +1,5 @@
-"""What a run shows: the progress bar, `metrics.jsonl`, TensorBoard events and the curve."""
+"""From each step's sums to the progress bar and the lines of the history."""
 
-import importlib.util
-import json
 import logging
 import math
 import statistics
@@ -13,35 +11,27 @@ import jax
 from tqdm import tqdm
 
 from nmt_jax.errors import UserError
-from nmt_jax.evaluation.plots import plot_learning_curve
-from nmt_jax.files import write_lines
+from nmt_jax.training.history import History
 from nmt_jax.training.validation import perplexity
-from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 20
 _SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal to hold a bar.
-_CURVE_POINTS = 2000
 
 
 class Reporter:
     """Takes each step's sums, and reads them one step late so that the device never waits."""
 
-    def __init__(self, workdir: Workdir, step: int, last_step: int | None, every: int) -> None:
-        self._workdir, self._last_step, self._every = workdir, last_step, every
-        self._records = _records_until(workdir, step)
-        write_lines(workdir.metrics, map(json.dumps, self._records))
-        self._events = None
-        if _is_installed("tensorboardX", "TensorBoard events"):
-            from tensorboardX import SummaryWriter
-
-            self._events = SummaryWriter(str(workdir.path), purge_step=step + 1)
-        self._draws = _is_installed("matplotlib", "learning curve")
+    def __init__(
+        self, history: History | None, step: int, last_step: int | None, every: int
+    ) -> None:
+        """With no `history`, as on every host but the leader, it only watches the gradient."""
+        self._history, self._last_step, self._every = history, last_step, every
         self._bar = tqdm(
             initial=step,
             total=last_step,
-            disable=None,
+            disable=None if history else True,
             bar_format=("{percentage:3.0f}%|{bar}| " if last_step else "") + "{desc}",
             dynamic_ncols=True,
         )
@@ -63,19 +53,8 @@ class Reporter:
             self._write(self._read())
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        """Adds dev scores to the line of the latest step, and draws the curve."""
-        if self._unread:
-            self._write(self._read() | scores)
-        elif self._records and self._records[-1]["step"] == step:
-            self._records[-1] |= scores
-            write_lines(self._workdir.metrics, map(json.dumps, self._records))
-        else:
-            self._write({"step": step} | scores)
-        if self._draws:
-            stride = 1 + len(self._records) // _CURVE_POINTS
-            drawn = [x for i, x in enumerate(self._records) if i % stride == 0 or "dev_bleu" in x]
-            plot_learning_curve(drawn, self._workdir.curve)
-        self._written = time.monotonic()
+        """Adds dev scores to the line of the latest step."""
+        self._write((self._read() if self._unread else {"step": step}) | scores)
 
     def wait(self) -> None:
         """Waits for the latest step, so that what follows is not timed as training."""
@@ -85,8 +64,8 @@ class Reporter:
 
     def close(self) -> None:
         self._bar.close()
-        if self._events:
-            self._events.close()
+        if self._history:
+            self._history.close()
 
     def _read(self) -> dict[str, Any]:
         assert self._unread is not None
@@ -120,13 +99,9 @@ class Reporter:
         if sums["skipped"]:
             record["skipped_steps"] = int(sums["skipped"])
             logger.warning("Skipped %d updates whose gradient was not finite.", sums["skipped"])
-        self._sums, self._written = defaultdict(float), now
-        self._records.append(record)
-        with self._workdir.metrics.open("a") as file:
-            print(json.dumps(record), file=file)
-        if self._events:
-            for name in record.keys() - {"step"}:
-                self._events.add_scalar(name, record[name], record["step"])
+        if self._history:
+            self._history.add(record)
+        self._sums, self._written = defaultdict(float), time.monotonic()
 
     def _show(self, record: dict[str, Any], now: float) -> None:
         step, last = record["step"], self._last_step
@@ -144,17 +119,3 @@ class Reporter:
         elif now - self._shown > _SECONDS_BETWEEN_LINES:
             logger.info("%s", status)
             self._shown = now
-
-
-def _records_until(workdir: Workdir, step: int) -> list[dict[str, Any]]:
-    """The lines up to the checkpoint. Later ones, the last perhaps torn, will be written again."""
-    text = workdir.metrics.read_text() if workdir.metrics.exists() else ""
-    records = (json.loads(line) for line in text.splitlines() if line.endswith("}"))
-    return [record for record in records if record["step"] <= step]
-
-
-def _is_installed(package: str, purpose: str) -> bool:
-    if importlib.util.find_spec(package) is None:
-        logger.warning("%s is not installed, so the run has no %s.", package, purpose)
-        return False
-    return True

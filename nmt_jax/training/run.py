@@ -1,5 +1,6 @@
 """A whole run: the corpus, a start or a resume, the loop, and the final scores."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -10,11 +11,14 @@ import jax
 
 from nmt_jax.bundle import Bundle, expected_weights
 from nmt_jax.data import load_splits
-from nmt_jax.data.corpus import Splits
+from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspaced_text
 from nmt_jax.files import PathLike, write_lines
 from nmt_jax.models import build_model
+from nmt_jax.training import hosts
 from nmt_jax.training.config import RunConfig
+from nmt_jax.training.failures import explained
+from nmt_jax.training.loop import Loop
 from nmt_jax.training.start import prepare_loop
 from nmt_jax.training.workdir import Workdir
 from nmt_jax.translator import Translator
@@ -23,37 +27,68 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: RunConfig, workdir: PathLike) -> dict[str, Any]:
-    """Trains in `workdir`, or resumes there, and returns what it writes to `results.json`."""
+    """Trains in `workdir`, or resumes there, and returns what it writes to `results.json`.
+
+    Under `jax.distributed`, every process calls it with the same arguments.
+    """
     started, folder = time.monotonic(), Workdir(workdir)
     config = config.with_absolute_paths()
     config.check()
-    folder.check_is_ours()
+    hosts.on_leader(folder.check_is_ours)
     expected_weights(build_model(config.model, 8, 8))  # An unknown part is refused before any work.
-    devices = jax.local_devices()
-    logger.info("Devices: %d x %s (%s).", len(devices), devices[0].device_kind, devices[0].platform)
+    devices, count = jax.devices(), jax.process_count()
+    kind = f"{devices[0].device_kind} ({devices[0].platform})"
+    logger.info("Devices: %d x %s%s.", len(devices), kind, f" on {count} hosts" * (count > 1))
 
-    splits = load_splits(config.data)
-    references = [pair.target for pair in splits.dev]
-    warn_of_unspaced_text(
-        references, config.evaluation.bleu_tokenizer, "--evaluation.bleu_tokenizer"
-    )
-    with folder.locked():
-        loop = prepare_loop(config, splits, folder, started)
-        config = loop.config
-        folder.write_inputs(config, splits)
-        if loop.reason_to_stop() and folder.results.exists():
+    with explained(), contextlib.ExitStack() as stack:
+        with hosts.together():
+            splits = load_splits(config.data)
+        references, flag = [pair.target for pair in splits.dev], "--evaluation.bleu_tokenizer"
+        warn_of_unspaced_text(references, config.evaluation.bleu_tokenizer, flag)
+        hosts.on_leader(lambda: stack.enter_context(folder.locked()))
+        with hosts.together():
+            loop = prepare_loop(config, splits, folder, started)
+        _check_hosts_agree(loop)
+        if results := hosts.on_leader(lambda: _open(loop, splits)):
             logger.info("This run has already finished.")
-            return json.loads(folder.results.read_bytes())
+            return results
         loop.run()
+        return hosts.on_leader(lambda: _finish(loop, splits))
 
-        results = _final_scores(config, splits, folder)
-        results |= {"steps": loop.progress.step, "best_step": loop.progress.best_step}
-        results["seconds"] = time.monotonic() - loop.started
-        folder.write_results(results)
+
+def _check_hosts_agree(loop: Loop) -> None:
+    settings = loop.config.flatten().items()  # Files may have other paths on each host.
+    hosts.check_same(
+        {
+            "number of devices": jax.local_device_count(),
+            "settings": [(name, x) for name, x in settings if not name.startswith("data.")],
+            "corpus": (loop.record.corpus, loop.config.data.max_length),
+            "tokenizers": loop.record.tokenizers.to_files(),
+            "checkpoints": loop.progress,
+        }
+    )
+
+
+def _open(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any] | None:
+    """Readies the workdir. Returns its results if nothing is left to do."""
+    folder = loop.workdir
+    folder.write_inputs(loop.config, splits)
+    loop.checkpoints.tidy(loop.progress.step)
+    if loop.reason_to_stop() and folder.results.exists():
+        return json.loads(folder.results.read_bytes())
+    folder.results.unlink(missing_ok=True)
+    return None
+
+
+def _finish(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any]:
+    results = _final_scores(loop.config, splits, loop.workdir)
+    results |= {"steps": loop.progress.step, "best_step": loop.progress.best_step}
+    results["seconds"] = time.monotonic() - loop.started
+    loop.workdir.write_results(results)
     return results
 
 
-def _final_scores(config: RunConfig, splits: Splits, folder: Workdir) -> dict[str, Any]:
+def _final_scores(config: RunConfig, splits: Splits[Corpus], folder: Workdir) -> dict[str, Any]:
     """Scores the best model with the run's search, which a resume may have changed."""
     bundle = dataclasses.replace(Bundle.load(folder.model), config=config.for_bundle())
     bundle.save_settings(folder.model)

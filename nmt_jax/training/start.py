@@ -8,19 +8,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nmt_jax.bundle import Bundle, expected_weights, find_bundle, model_for
-from nmt_jax.data import Batch, Tokenizer, Tokenizers
-from nmt_jax.data.batching import Batches, encode_pairs
-from nmt_jax.data.corpus import Splits, digest
+from nmt_jax.bundle import Bundle, find_bundle, model_for
+from nmt_jax.data import Batch, Tokenizer
+from nmt_jax.data.batching import Batches
+from nmt_jax.data.cache import Cache
+from nmt_jax.data.corpus import Corpus, Splits
+from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
 from nmt_jax.errors import UserError
 from nmt_jax.models import ModelConfig, Seq2Seq, initialize
 from nmt_jax.models.quantization import FIRST_DELTA
 from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.checkpoints import Checkpoints, Progress, Record
+from nmt_jax.training.checkpoints import Checkpoints
 from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
 from nmt_jax.training.loop import Loop, Prepare, last_step
 from nmt_jax.training.objectives import MaximumLikelihood
 from nmt_jax.training.optimizers import Optimizer
+from nmt_jax.training.record import Progress, Record
 from nmt_jax.training.reinforcement import MixedObjective, RewardedBatch
 from nmt_jax.training.strategies import DataParallel
 from nmt_jax.training.workdir import Workdir
@@ -28,14 +31,16 @@ from nmt_jax.training.workdir import Workdir
 logger = logging.getLogger(__name__)
 
 
-def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: float) -> Loop:
-    """The loop, ready for its next step. Nothing is written, so a refusal changes nothing."""
-    corpus = {"training": digest(splits.train), "dev": digest(splits.dev)}
-    checkpoints = Checkpoints(workdir.checkpoints)
-    earlier = checkpoints.read_record(steps[-1]) if (steps := checkpoints.steps()) else None
-    origin = None
+def prepare_loop(
+    config: RunConfig, splits: Splits[Corpus], workdir: Workdir, started: float
+) -> Loop:
+    """The loop, ready for its next step. The workdir is only read, so a refusal keeps it."""
+    corpus = {"training": splits.train.digest, "dev": Corpus.of(splits.dev.__iter__).digest}
+    checkpoints, cache = Checkpoints(workdir.checkpoints), Cache(config.data.cache_dir)
+    earlier, origin = checkpoints.latest(), None
     if earlier:
-        config, tokenizers = _check_resume(config, corpus, earlier), earlier.tokenizers
+        config = _check_resume(config, corpus, earlier.record)
+        tokenizers = earlier.record.tokenizers
     elif workdir.results.exists():
         raise UserError(f"{workdir.path} has results but no checkpoint. Give a new folder.")
     elif config.train.init_from:
@@ -46,11 +51,12 @@ def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: f
         tokenizers = origin.tokenizers
     else:
         _check_clipping(config)
-        tokenizers = Tokenizers.train(splits.train, config.tokenizer)
+        tokenizers = learn_tokenizers(splits.train, config.tokenizer, cache)
+        logger.info("%s", tokenizers.describe(config.tokenizer.vocab_size))
 
     settings = config.train
     batches = Batches(
-        *encode_pairs(splits.train, tokenizers, config.data.max_length),
+        *encode_corpus(splits.train, tokenizers, config.data.max_length, cache),
         tokens=settings.batch_tokens,
         sentences=settings.batch_sentences,
         shapes=settings.buckets,
@@ -63,9 +69,7 @@ def prepare_loop(config: RunConfig, splits: Splits, workdir: Workdir, started: f
     prepare, strategy = _make_update(config, model, tokenizers.target, optimizer)
 
     if earlier:
-        progress = earlier.progress
-        like = jax.eval_shape(optimizer.init, expected_weights(model))
-        state = checkpoints.read_state(progress.step, like)
+        progress, state = earlier.record.progress, earlier.state
         logger.info("Resuming after step %d.", progress.step)
     else:
         progress = Progress(horizon=config.schedule.steps or last_step(settings, len(batches)))

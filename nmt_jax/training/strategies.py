@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from jaxtyping import Array, Int, PyTree
 
 from nmt_jax.data.tokenizers.base import PAD
@@ -23,6 +24,8 @@ class DataParallel:
 
     Gradients and counts are summed over micro-batches and devices, and divided once. The gradient
     and the optimiser are two programs, so the second is not compiled again for each batch shape.
+
+    With several hosts, each passes its own run of the batch's rows, and all runs are equally long.
     """
 
     def __init__(
@@ -35,21 +38,27 @@ class DataParallel:
         devices: Sequence[Any] | None = None,
     ) -> None:
         self._objective, self._seed, self._micro_batches = objective, seed, micro_batches
-        self.devices = list(devices or jax.local_devices())
-        mesh = jax.sharding.Mesh(np.array(self.devices), (_AXIS,))
+        self._devices = list(devices or jax.devices())
+        mesh = jax.sharding.Mesh(np.array(self._devices), (_AXIS,))
+        self._local = list(mesh.local_devices)
         self._replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         self._gradient = jax.pmap(
             self._mean_gradient,
             _AXIS,
             in_axes=(None, 0, 0, None),
             out_axes=None,
-            devices=self.devices,
+            devices=self._devices,
         )
         self._update = jax.jit(optimizer.update, donate_argnums=0, out_shardings=self._replicated)
 
     def place(self, state: TrainState) -> TrainState:
         """Copies a state to every device."""
-        return jax.device_put(state, self._replicated, may_alias=False)
+
+        def replicate(x: Array) -> Array:
+            copies = [jax.device_put(x, device, may_alias=False) for device in self._local]
+            return jax.make_array_from_single_device_arrays(x.shape, self._replicated, copies)
+
+        return jax.tree.map(replicate, state)
 
     def map(self, function: Callable[..., PyTree]) -> Callable[[Variables, PyTree, int], PyTree]:
         """Spreads a function with an objective's arguments, and one result a row, over devices.
@@ -59,11 +68,11 @@ class DataParallel:
         mapped = jax.pmap(
             lambda variables, batch, rows, step: function(variables, batch, self._key(step), rows),
             in_axes=(None, 0, 0, None),
-            devices=self.devices,
+            devices=self._devices,
         )
 
         def run(variables: Variables, batch: PyTree, step: int) -> PyTree:
-            parts = mapped(variables, *_divide(batch, len(self.devices)), np.int32(step))
+            parts = mapped(variables, *_divide(batch, len(self._local)), np.int32(step))
             return jax.tree.map(lambda x: np.concatenate(x)[: _rows(batch)], jax.device_get(parts))
 
         return run
@@ -72,8 +81,12 @@ class DataParallel:
         self, state: TrainState, batch: PyTree, step: int, rate: float, sgd: bool
     ) -> tuple[TrainState, dict[str, Array]]:
         """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
-        parts = _divide(batch, len(self.devices), self._micro_batches)
+        parts = _divide(batch, len(self._local), self._micro_batches)
         gradient, totals = self._gradient(state.variables, *parts, np.int32(step))
+        if jax.process_count() > 1:
+            # One program for all hosts. Compiled apart, their roundings and weights could drift.
+            mesh, spec = self._replicated.mesh, self._replicated.spec
+            gradient = multihost_utils.host_local_array_to_global_array(gradient, mesh, spec)
         state, norm = self._update(state, gradient, np.float32(rate), np.bool_(sgd))
         sums = {"loss": totals.loss, "count": totals.count, "gradient_norm": norm}
         return state, totals.metrics | sums
@@ -117,5 +130,5 @@ def _divide(batch: PyTree, *parts: int) -> tuple[PyTree, np.ndarray]:
         padding = np.full((extra, *x.shape[1:]), PAD, x.dtype)
         return np.concatenate([x, padding]).reshape(*parts, -1, *x.shape[1:])
 
-    numbers = np.arange(_rows(batch) + extra, dtype=np.int32).reshape(*parts, -1)
-    return jax.tree.map(divide, batch), numbers
+    numbers = jax.process_index() * _rows(batch) + np.arange(_rows(batch) + extra, dtype=np.int32)
+    return jax.tree.map(divide, batch), numbers.reshape(*parts, -1)

@@ -59,7 +59,7 @@ class Workdir:
         except filelock.Timeout:
             raise UserError(f"Another process is training in {self.path}.") from None
 
-    def write_inputs(self, config: RunConfig, splits: Splits) -> None:
+    def write_inputs(self, config: RunConfig, splits: Splits[Any]) -> None:
         """Writes the flags and the scored sentences. If any changed, earlier results are void."""
         files = {self.flags: list(_flag_lines(config))}
         for name, pairs in (("dev", splits.dev), ("test", splits.test)):

@@ -1,12 +1,19 @@
 import json
+import os
+import select
 import shutil
+import signal
+import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
 from experiments import evaluate, translate, tune_penalties
 from nmt_jax import Translator, UserError
 from nmt_jax.data.text import read_lines
-from tests.tiny import python, toy_splits, write_corpus
+from nmt_jax.training import train
+from tests.tiny import ROOT, python, tiny_run, toy_splits, write_corpus
 
 SOURCES = [pair.source for pair in toy_splits().dev[:2]]
 
@@ -43,6 +50,42 @@ def test_a_mistake_ends_with_one_message():
     assert (
         result.stderr.startswith(b"Error: There is no model in") and result.stderr.count(b"\n") == 1
     )
+
+
+def translating(workdir, **streams):
+    command = [sys.executable, "-m", "experiments.translate", f"--model_dir={workdir}"]
+    return subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, **streams)
+
+
+def test_t14_a_terminal_gets_each_answer_at_once_and_a_reader_may_leave(toy_workdir):
+    keyboard, terminal = os.openpty()
+    with translating(toy_workdir, stdin=terminal) as process:
+        try:
+            for source, answer in zip(
+                SOURCES, Translator.load(toy_workdir).translate(SOURCES), strict=True
+            ):
+                os.write(keyboard, f"{source}\n".encode())
+                assert select.select([process.stdout], [], [], 120)[0]
+                assert process.stdout.readline().decode() == f"{answer}\n"
+            process.stdout.close()  # As `head` does.
+            os.write(keyboard, b"El gato.\n")
+            assert (process.wait(120), process.stderr.read()) == (128 + signal.SIGPIPE, b"")
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+
+
+def test_t12_t13_a_chinese_target_from_a_users_tsv(real_data, tmp_path, caplog):
+    rows = read_lines(real_data("tatoeba-zh-en/cmn.txt.gz"))[:200]
+    (tmp_path / "cmn.tsv").write_text("\n".join(rows), "utf-8")
+    changes = {"data.train_tsv": str(tmp_path / "cmn.tsv"), "tokenizer.kind": "char"}
+    config = tiny_run(None, changes | {"train.max_steps": 1, "evaluation.bleu_tokenizer": "zh"})
+    assert "tok:zh" in train(config, tmp_path / "zh")["test"]["signature"]
+    assert "look Chinese" not in caplog.text
+    with pytest.raises(UserError, match="other settings"):  # The warning comes before any work.
+        train(config.update({"evaluation.bleu_tokenizer": "13a"}), tmp_path / "zh")
+    assert "--evaluation.bleu_tokenizer=zh" in caplog.text
 
 
 def test_t1_t2_one_line_out_for_each_line_in(run_translate, toy_workdir):

@@ -44,7 +44,7 @@ def test_flags_cfg_repeats_the_run(parse, toy_workdir):
     from nmt_jax.training.checkpoints import Checkpoints
 
     config = parse("--flagfile", str(toy_workdir / "flags.cfg"))
-    assert config == Checkpoints(toy_workdir / "checkpoints").read_record(250).config
+    assert config == Checkpoints(toy_workdir / "checkpoints").read(250).record.config
     assert config.model.layers is None and "workdir" not in (toy_workdir / "flags.cfg").read_text()
 
 

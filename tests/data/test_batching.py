@@ -1,11 +1,8 @@
-import logging
-
 import numpy as np
 import pytest
 
-from nmt_jax.data.batching import Batches, Sentences, choose_shapes, encode_pairs, make_batch
-from nmt_jax.data.corpus import Pair
-from tests.tiny import toy_tokenizers
+from nmt_jax.data.batching import Batches, choose_shapes, make_batch
+from nmt_jax.data.encoding import Sentences
 
 SIZES = [{"tokens": 400}, {"sentences": 16}, {"sentences": 16, "group_by_length": False}]
 
@@ -13,7 +10,7 @@ SIZES = [{"tokens": 400}, {"sentences": 16}, {"sentences": 16, "group_by_length"
 def numbered_corpus(count=500):
     """Pair i repeats the id 10 + i, from 1 to 60 times on each side."""
     lengths = np.random.default_rng(0).integers(1, 61, (2, count))
-    return [Sentences([[10 + i] * n for i, n in enumerate(side)]) for side in lengths]
+    return [Sentences.of([[10 + i] * n for i, n in enumerate(side)]) for side in lengths]
 
 
 def epoch(batches, number):
@@ -63,13 +60,12 @@ def test_shapes_go_where_the_pairs_are():
     assert choose_shapes(lengths, 3).tolist() == [[3, 4], [9, 8], [20, 30]]
 
 
-def test_t6_empty_and_long_pairs_are_dropped_whole_and_counted(caplog):
-    tokenizers = toy_tokenizers("word")
-    pairs = [("gato", "cat"), ("", "dog"), ("vaca", " "), ("el " * 4, "the"), ("el", "the " * 4)]
-    with caplog.at_level(logging.INFO):
-        sources, targets = encode_pairs(
-            [*map(Pair._make, pairs), Pair("la la la", "a")], tokenizers, 3
-        )
-    assert [tokenizers.source.decode(ids) for ids in sources.take(range(2))] == ["gato", "la la la"]
-    assert [tokenizers.target.decode(ids) for ids in targets.take(range(2))] == ["cat", "a"]
-    assert "Dropped 2 training pairs with an empty side and 2 with more than 3" in caplog.text
+@pytest.mark.parametrize("size", SIZES)
+def test_the_parts_of_a_batch_are_runs_of_its_rows(size):
+    batches = Batches(*numbered_corpus(), shapes=5, **size)
+    for i, whole in enumerate(epoch(batches, 0)):
+        parts = [batches.get(0, i, part, 3) for part in range(3)]
+        assert len({part.target.shape for part in parts}) == 1
+        joined = np.concatenate([part.target for part in parts])
+        assert (joined[: len(whole.target)] == whole.target).all()
+        assert not joined[len(whole.target) :].any()

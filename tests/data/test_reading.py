@@ -1,11 +1,13 @@
 import gzip
+import os
 import random
 
 import pytest
 
 from nmt_jax import UserError
 from nmt_jax.data import DataConfig, load_splits
-from nmt_jax.data.corpus import Pair, hold_out, read_pairs, read_tsv
+from nmt_jax.data.corpus import Pair, read_pairs, stream_tsv
+from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.data.text import read_lines
 
 CLEAN = "el niño\n\nuno dos\n"
@@ -45,24 +47,28 @@ def test_t4_another_encoding_needs_its_name(tmp_path, encoding):
 def test_t5_sides_of_unequal_length(tmp_path):
     with pytest.raises(UserError, match=r"a\.es has 3 lines but .*a\.en has 1"):
         read_pairs(write(tmp_path / "a.es", CLEAN), write(tmp_path / "a.en", "x\n"))
+    with pytest.raises(UserError, match=r"a\.en has 1 lines but .*a\.es has 3"):
+        read_pairs(tmp_path / "a.en", tmp_path / "a.es")
 
 
 def test_t11_a_tsv_as_people_save_it(tmp_path):
     text = '\ufeffen\tes\r\n"Hi\t"Hola\tCC-BY\r\n\r\n\t\t\r\nsay "a"\tdi "a"\tCC-BY\r\n\r\n'
     path = write(tmp_path / "pairs.tsv.gz", gzip.compress(text.encode()))
-    assert read_tsv(path, (2, 1), header=True) == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
+    assert list(stream_tsv(path, (2, 1), header=True)) == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", "a,b\nc,d\n", "has no tabs"),
-        ("a.tsv", "a\tb\n\nc\n", "Line 3 .* 1 of the 2"),
+        ("a.tsv", "a\tb\n\nc\n", "Line 3 .* no tabs"),
+        ("a.tsv", "a\tb\n" + "c\td\r" * 250_001, "Line 2 .* more than 1,000,000 characters"),
         ("a.tsv", "", "has no sentences"),
         ("a.tsv", "a\tb\na\tc\na\td\n", "too few distinct"),
         ("a.gz", gzip.compress(b"a\tb\n" * 100)[:-12], "not a whole gzip file"),
         ("a.gz", "a\tb\n", "not a whole gzip file"),
     ],
+    ids=lambda x: repr(x)[:20],
 )
 def test_a_bad_corpus_names_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -91,11 +97,28 @@ def test_held_out_pairs_share_no_side_with_the_rest(distinct):
         Pair(f"s {rng.randrange(distinct)}", f"t {rng.randrange(distinct)}") for _ in range(300)
     ]
     pairs += [Pair(source.replace(" ", "  "), "other") for source, _ in pairs[:100]]
-    rest, held = hold_out(pairs, 20)
-    assert len(held) == 20 and rest and hold_out(pairs[::-1], 20)[1] == held
+    held, mask = hold_out(pairs, 20)
+    rest = list(remaining(pairs, mask))
+    assert len(held) == 20 and rest and hold_out(pairs[::-1], 20)[0] == held
     for side in (0, 1):
         words = [tuple(pair[side].split()) for pair in held]
         assert len(set(words)) == 20 and not set(words) & {tuple(x[side].split()) for x in rest}
+
+
+def test_t14_a_pipe_is_a_corpus(tmp_path):
+    text, (reader, writer) = "".join(f"s{i}\tt{i}\n" for i in range(100)), os.pipe()
+    with os.fdopen(writer, "w") as pipe:
+        pipe.write(text)
+    paths = f"/dev/fd/{reader}", str(write(tmp_path / "a.tsv", text))
+    piped, saved = (load_splits(DataConfig(train_tsv=path)) for path in paths)
+    os.close(reader)
+    assert list(map(list, piped)) == list(map(list, saved))
+    assert piped.train.digest == saved.train.digest
+
+
+def test_a_missing_column_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"Line 2 .* 2 of the 3 columns"):
+        list(stream_tsv(write(tmp_path / "a.tsv", "a\tb\tc\nd\te\n"), (3, 1)))
 
 
 def test_files_replace_a_named_data_set(tmp_path):
@@ -108,7 +131,7 @@ def test_files_replace_a_named_data_set(tmp_path):
 def test_tatoeba_is_the_published_split(real_data):
     real_data("tatoeba-es-en/spa-eng.zip")
     for name, pairs in load_splits(DataConfig(name="tatoeba-es-en"))._asdict().items():
-        assert pairs == read_pairs(
+        assert list(pairs) == read_pairs(
             *(real_data(f"tatoeba-es-en/{name}.{x}.gz") for x in ("es", "en"))
         )
 

@@ -1,6 +1,5 @@
 """What every tokenizer must do, then what is particular to each."""
 
-import logging
 import random
 import re
 import unicodedata
@@ -77,10 +76,10 @@ def test_t8_special_tokens_in_text_are_text(kind):
 
 
 @every_kind
-def test_t9_a_vocabulary_that_cannot_be_filled_shrinks_with_a_note(kind, caplog):
-    with caplog.at_level(logging.INFO):
-        size = len(train(kind, 50000).source)
-    assert size < 2000 and f"has {size} " in caplog.text and "cannot fill 50000" in caplog.text
+def test_t9_a_vocabulary_that_cannot_be_filled_shrinks_with_a_note(kind):
+    tokenizers = train(kind, 50000)
+    size, note = len(tokenizers.source), tokenizers.describe(50000)
+    assert size < 2000 and f"has {size} " in note and "cannot fill 50000" in note
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "char", "mixed"])

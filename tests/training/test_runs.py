@@ -13,39 +13,10 @@ from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
 from nmt_jax.training import loop, train
 from nmt_jax.training.checkpoints import Checkpoints
-from nmt_jax.training.optimizers import Optimizer
-from nmt_jax.training.strategies import DataParallel
 from nmt_jax.training.validation import DevScores
 from nmt_jax.training.workdir import Workdir
 from tests.tiny import tiny_run, write_corpus
-
-
-def metrics(workdir):
-    return [json.loads(line) for line in read_lines(workdir / "metrics.jsonl")]
-
-
-def state_at(workdir, step, config):
-    like = jax.eval_shape(Optimizer(config.optimizer).init, Bundle.load(workdir).variables)
-    return Checkpoints(workdir / "checkpoints").read_state(step, like)
-
-
-def assert_identical(first, second):
-    jax.tree.map(np.testing.assert_array_equal, first, second)
-
-
-def snapshot(folder):
-    return {x: x.read_bytes() for x in folder.rglob("[!.]*") if x.is_file()}
-
-
-def before_step(monkeypatch, action):
-    """Calls `action(step, state)` before each update."""
-    original = DataParallel.step
-
-    def step(self, state, batch, number, rate, sgd):
-        action(number, state)
-        return original(self, state, batch, number, rate, sgd)
-
-    monkeypatch.setattr(DataParallel, "step", step)
+from tests.training.watching import assert_identical, before_step, metrics, snapshot, state_at
 
 
 def script_dev(monkeypatch, *scores):
@@ -95,16 +66,16 @@ def test_r3_resumes_are_exact(tmp_path, monkeypatch):
         if step + 1 in interrupts:
             os.kill(os.getpid(), signal.SIGINT)
         if step in crashes:
-            raise MemoryError(crashes.pop())
+            raise ZeroDivisionError(crashes.pop())
 
     before_step(monkeypatch, disturb)
-    for stop in [KeyboardInterrupt] * 4 + [MemoryError]:
+    for stop in [KeyboardInterrupt] * 4 + [ZeroDivisionError]:
         with pytest.raises(stop):
             train(config, tmp_path / "parts")
         assert not (tmp_path / "parts" / "results.json").exists()
     train(config, tmp_path / "parts")
 
-    assert_identical(*(state_at(tmp_path / name, 13, config) for name in ("whole", "parts")))
+    assert_identical(*(state_at(tmp_path / name, 13) for name in ("whole", "parts")))
     whole, parts = (
         [(x["step"], x["loss"], x["learning_rate"]) for x in metrics(tmp_path / name)]
         for name in ("whole", "parts")
@@ -128,7 +99,7 @@ def test_r3_r4_patience_returns_to_the_best_and_stops(tmp_path, monkeypatch):
     assert [x["learning_rate"] for x in metrics(workdir)] == [0.01] * 6 + [0.005] * 4
     assert_identical(seen[6], seen[2])
     assert Checkpoints(workdir / "checkpoints").steps() == [2, 4, 10]
-    assert_identical(state_at(workdir, 4, config), seen[4])
+    assert_identical(state_at(workdir, 4), seen[4])
     assert_identical(Bundle.load(workdir).variables, seen[4].variables)
 
 
@@ -146,7 +117,7 @@ def test_r7_a_resume_refuses_changes_but_allows_limits(tmp_path):
     write_corpus(tmp_path)
     longer = train(config.update({"train.max_steps": 8, "decode.length_penalty": 1}), workdir)
     assert longer["steps"] == 8 and longer["seconds"] > metrics(workdir)[5]["seconds"]
-    assert Checkpoints(workdir / "checkpoints").read_record(8).progress.horizon == 6
+    assert Checkpoints(workdir / "checkpoints").read(8).record.progress.horizon == 6
     assert Bundle.load(workdir).config.decode.length_penalty == 1
     out_of_time = config.update({"train.max_steps": 99, "train.max_minutes": 1e-4})
     assert train(out_of_time, workdir)["steps"] == 8
@@ -170,10 +141,3 @@ def test_r9_other_folders_are_refused(tmp_path):
     assert snapshot(tmp_path) == before
     with Workdir(tmp_path / "live").locked(), pytest.raises(UserError, match="Another process"):
         train(config, tmp_path / "live")
-
-
-def test_gradients_that_stay_non_finite_stop_the_run(tmp_path):
-    changes = {"schedule.learning_rate": 1e38, "schedule.warmup_steps": 0, "train.max_steps": 50}
-    with pytest.raises(UserError, match="not finite in 20 steps in a row"):
-        train(tiny_run(tmp_path, changes), tmp_path / "run")
-    assert sum(x.get("skipped_steps", 0) for x in metrics(tmp_path / "run")) == 19

@@ -6,7 +6,10 @@ import numpy as np
 import optax
 import pytest
 
-from nmt_jax.data.batching import Batches, Sentences, make_batch
+from nmt_jax import Translator
+from nmt_jax.data.batching import Batches, make_batch
+from nmt_jax.data.encoding import Sentences
+from nmt_jax.data.text import read_lines
 from nmt_jax.training import MaximumLikelihood, train
 from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
 from nmt_jax.training.strategies import DataParallel
@@ -49,7 +52,7 @@ def assert_same_update(ours, expected):
 
 def epoch_totals(devices):
     """The sums over one epoch of 13 sentences in batches of 8, with the weights held still."""
-    sentences = Sentences([[4 + i % 8] * (1 + i % 5) for i in range(13)])
+    sentences = Sentences.of([[4 + i % 8] * (1 + i % 5) for i in range(13)])
     batches = Batches(sentences, sentences, sentences=8, shapes=1)
     (strategy, state), totals = strategy_for(0.0, devices=devices), []
     for i in range(len(batches)):
@@ -68,12 +71,15 @@ def test_r1_each_sentence_counts_once():
     assert totals["sentences"] == 13 and totals["tokens"] == sum(2 + i % 5 for i in range(13))
 
 
-def test_r1_r2_r5_four_devices_equal_one(tmp_path):
+def test_r1_r2_r5_four_devices_equal_one(tmp_path, monkeypatch):
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     result = python("-m", "tests.training.on_four_devices", tmp_path, **devices)
     assert result.returncode == 0, result.stderr.decode()
 
     (tmp_path / "four").rename(tmp_path / "moved")  # Three steps on four devices, then three here.
+    monkeypatch.chdir(tmp_path)
+    translations = Translator.load("moved").translate(read_lines("moved/test.source.txt"))
+    assert translations == read_lines("moved/test.hypothesis.txt") and any(translations)
     losses = []
     for name in ("moved", "one"):
         train(tiny_run(tmp_path, {"schedule.steps": 6}), tmp_path / name)
@@ -92,7 +98,7 @@ def test_r6_compilations_are_bounded_by_the_buckets():
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **_: compiled.append(event) if "backend_compile" in event else None
     )
-    sentences = Sentences([[5] * n for n in range(1, 61)] * 2)
+    sentences = Sentences.of([[5] * n for n in range(1, 61)] * 2)
     batches = Batches(sentences, sentences, tokens=500, shapes=3)
     strategy, state = strategy_for(0.0, counting)
     for epoch in range(2):

@@ -2,20 +2,22 @@
 
 import abc
 import dataclasses
-import logging
+import itertools
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 
+import numpy as np
+
 from nmt_jax.config import Settings, setting
+from nmt_jax.data.corpus import Pairs, with_progress
 from nmt_jax.errors import UserError
 from nmt_jax.registry import Registry
-
-logger = logging.getLogger(__name__)
 
 PAD, BOS, EOS, UNK = range(4)
 SPECIAL_PIECES = ("<pad>", "<s>", "</s>", "<unk>")
 MAX_TOKENS = 1024  # In one sentence, for training and for translation.
+SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,10 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
+    def encode_many(self, lines: Sequence[str]) -> list[list[int]]:
+        """`encode` of each line. Override it where many at once are faster."""
+        return list(map(self.encode, lines))
+
     @abc.abstractmethod
     def split(self, text: str) -> list[str]:
         """The pieces of `text`, one for each id that `encode` gives."""
@@ -102,18 +108,24 @@ class Tokenizers:
     target: Tokenizer
 
     @classmethod
-    def train(cls, pairs: Sequence[tuple[str, str]], config: TokenizerConfig) -> Self:
+    def train(cls, pairs: Pairs, config: TokenizerConfig) -> Self:
+        """Learns from all the pairs, or from a seeded sample if there are over half a million."""
         kind = TOKENIZERS[config.kind]
-        sources, targets = ([pair[i] for pair in pairs if pair[i].strip()] for i in (0, 1))
+        chosen = np.random.default_rng(0).permutation(len(pairs)) < SAMPLE_SIZE
+        sample = list(itertools.compress(with_progress(pairs, "Sampling"), chosen))
+        sources, targets = ([pair[i] for pair in sample if pair[i].strip()] for i in (0, 1))
         if not (sources and targets):
             raise UserError("One side of the training pairs has no text.")
         source = kind.train(sources + targets if kind.shared else sources, config)
         target = source if kind.shared else kind.train(targets, config)
-        sizes = f"{len(source)} shared" if kind.shared else f"{len(source)} and {len(target)}"
-        short = min(len(source), len(target)) < config.vocab_size
-        note = f", because the corpus cannot fill {config.vocab_size}" if short else ""
-        logger.info("The %s vocabulary has %s tokens%s.", config.kind, sizes, note)
         return cls(source, target)
+
+    def describe(self, wanted: int) -> str:
+        """A sentence on the vocabulary's size, with the reason if it is below `wanted`."""
+        source, target = len(self.source), len(self.target)
+        sizes = f"{source} shared" if self.source is self.target else f"{source} and {target}"
+        note = f", because the corpus cannot fill {wanted}" if min(source, target) < wanted else ""
+        return f"The {self.kind} vocabulary has {sizes} tokens{note}."
 
     @property
     def kind(self) -> str:

@@ -1,7 +1,6 @@
 """GNMT's wordpieces (section 4.1), from SentencePiece's BPE."""
 
 import io
-import random
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -21,7 +20,6 @@ from nmt_jax.data.tokenizers.base import (
 )
 from nmt_jax.errors import UserError
 
-_MOST_LINES = 2_000_000  # A larger corpus is sampled. SentencePiece's own sampling is not seeded.
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
 
 
@@ -36,8 +34,6 @@ class WordpieceTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self:
-        if len(lines) > _MOST_LINES:
-            lines = random.Random(0).sample(lines, _MOST_LINES)
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -78,6 +74,9 @@ class WordpieceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(normalize(text), out_type=int)
+
+    def encode_many(self, lines: Sequence[str]) -> list[list[int]]:
+        return self._processor.encode(list(map(normalize, lines)), out_type=int)  # On all cores.
 
     def split(self, text: str) -> list[str]:
         return self.pieces(self.encode(text))

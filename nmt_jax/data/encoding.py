@@ -1,0 +1,103 @@
+"""A corpus as token ids: tokenized once, into files that training maps into memory."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from nmt_jax.data.cache import Cache
+from nmt_jax.data.corpus import Corpus, Pair, with_progress
+from nmt_jax.data.tokenizers.base import TOKENIZERS, TokenizerConfig, Tokenizers
+from nmt_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_CHUNK = 10_000  # Pairs that are tokenized together.
+_SIDES = "source", "target"
+
+
+class Sentences:
+    """Many sentences of ids in one flat array."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        self.ids, self.lengths = ids, lengths
+        self._ends = np.cumsum(lengths, dtype=np.int64)
+
+    @classmethod
+    def of(cls, sentences: Sequence[Sequence[int]]) -> Self:
+        ids = np.fromiter(itertools.chain.from_iterable(sentences), np.int32)
+        return cls(ids, np.fromiter(map(len, sentences), np.int16))
+
+    def take(self, indices: Iterable[int]) -> list[np.ndarray]:
+        return [self.ids[self._ends[i] - self.lengths[i] : self._ends[i]] for i in indices]
+
+
+def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> Tokenizers:
+    """`Tokenizers.train`, once for each corpus and configuration."""
+    if not _is_packaged(config.kind):
+        return Tokenizers.train(corpus, config)
+
+    def build(folder: Path) -> None:
+        for name, content in Tokenizers.train(corpus, config).to_files().items():
+            (folder / name).write_bytes(content)
+
+    folder = cache.entry("tokenizer", [corpus.digest, dataclasses.asdict(config)], build)
+    files = {name: (folder / name).read_bytes() for name in Tokenizers.file_names(config.kind)}
+    return Tokenizers.from_files(config.kind, files)
+
+
+def encode_corpus(
+    corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache: Cache
+) -> tuple[Sentences, Sentences]:
+    """The sources and targets, less the pairs with a side that is empty or too long."""
+    dtype = np.min_scalar_type(max(len(tokenizers.source), len(tokenizers.target)) - 1)
+    files = [hashlib.sha256(content).hexdigest() for content in tokenizers.to_files().values()]
+    # A user's tokenizer may be edited between runs, which its output on a sample would show.
+    sample = [] if _is_packaged(tokenizers.kind) else itertools.islice(corpus, _CHUNK)
+    key = [corpus.digest, tokenizers.kind, files, max_length, _encode(list(sample), tokenizers)]
+    folder = cache.entry("ids", key, lambda x: _write(corpus, tokenizers, max_length, dtype, x))
+
+    lengths = [np.fromfile(folder / f"{side}.lengths", np.int16) for side in _SIDES]
+    kept, too_long = len(lengths[0]), int((folder / "too_long").read_text())
+    report = (
+        f"Dropped {len(corpus) - kept - too_long} training pairs with an empty side and "
+        f"{too_long} with more than {max_length} tokens (--data.max_length)."
+    )
+    if not kept:
+        raise UserError(f"No training pair is left. {report}")
+    logger.info("Training on %d pairs. %s", kept, report)
+    ids = [np.asarray(np.memmap(folder / f"{side}.ids", dtype, "r")) for side in _SIDES]
+    return Sentences(ids[0], lengths[0]), Sentences(ids[1], lengths[1])
+
+
+def _write(
+    corpus: Corpus, tokenizers: Tokenizers, max_length: int, dtype: np.dtype, folder: Path
+) -> None:
+    logger.info("Tokenizing %d pairs into %s.", len(corpus), folder.parent)
+    pairs, too_long = iter(with_progress(corpus, "Tokenizing")), 0
+    for chunk in iter(lambda: list(itertools.islice(pairs, _CHUNK)), []):
+        encoded = _encode(chunk, tokenizers)
+        kept = [pair for pair in encoded if max(map(len, pair)) <= max_length]
+        too_long += len(encoded) - len(kept)
+        for i, side in enumerate(_SIDES):
+            part = Sentences.of([pair[i] for pair in kept])
+            for name, array in (("ids", part.ids.astype(dtype)), ("lengths", part.lengths)):
+                with (folder / f"{side}.{name}").open("ab") as file:
+                    file.write(array.tobytes())
+    (folder / "too_long").write_text(str(too_long))
+
+
+def _encode(pairs: Sequence[Pair], tokenizers: Tokenizers) -> list[tuple[list[int], list[int]]]:
+    whole = [pair for pair in pairs if pair.source.strip() and pair.target.strip()]
+    sources = tokenizers.source.encode_many([pair.source for pair in whole])
+    targets = tokenizers.target.encode_many([pair.target for pair in whole])
+    return list(zip(sources, targets, strict=True))
+
+
+def _is_packaged(kind: str) -> bool:
+    return TOKENIZERS[kind].__module__.startswith("nmt_jax.")

@@ -1,0 +1,37 @@
+"""Looking at a run, and disturbing it."""
+
+import json
+
+import jax
+import numpy as np
+
+from nmt_jax.data.text import read_lines
+from nmt_jax.training.checkpoints import Checkpoints
+from nmt_jax.training.strategies import DataParallel
+
+
+def metrics(workdir):
+    return [json.loads(line) for line in read_lines(workdir / "metrics.jsonl")]
+
+
+def state_at(workdir, step):
+    return Checkpoints(workdir / "checkpoints").read(step).state
+
+
+def assert_identical(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def snapshot(folder):
+    return {x: x.read_bytes() for x in folder.rglob("[!.]*") if x.is_file()}
+
+
+def before_step(monkeypatch, action):
+    """Calls `action(step, state)` before each update."""
+    original = DataParallel.step
+
+    def step(self, state, batch, number, rate, sgd):
+        action(number, state)
+        return original(self, state, batch, number, rate, sgd)
+
+    monkeypatch.setattr(DataParallel, "step", step)
