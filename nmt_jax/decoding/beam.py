@@ -112,10 +112,11 @@ def _extend(
 ) -> tuple[Float[Array, " beam"], Int[Array, " beam"], Int[Array, " beam"]]:
     """The most probable extensions: their log-probabilities, parents and last tokens."""
     beam_size, vocab_size = local.shape
-    local, tokens = jax.lax.top_k(local, min(beam_size, vocab_size))
-    local = jnp.where(local >= local[:, :1] - margin, local, -jnp.inf)  # The first pruning rule.
-    log_probs, chosen = jax.lax.top_k((log_probs[:, None] + local).ravel(), beam_size)
-    return log_probs, chosen // tokens.shape[1], tokens.ravel()[chosen]
+    floor = local.max(axis=1, keepdims=True) - margin  # The first pruning rule.
+    extensions = jnp.where(local >= floor, log_probs[:, None] + local, -jnp.inf)
+    # One flat list: given rows of a batch of beams, XLA's top_k for CPUs sorts them in full.
+    log_probs, chosen = jax.lax.top_k(extensions.ravel(), beam_size)
+    return log_probs, *jnp.divmod(chosen, vocab_size)
 
 
 def _take(tree: PyTree, indices: Int[Array, " n"]) -> PyTree:
