@@ -155,6 +155,7 @@ def check_weights(variables: Variables, expected: Variables) -> None:
 def _read_weights(path: Path, expected: Variables) -> Variables:
     """Checks every array's header first, so that a false size is refused before it takes memory."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        assert archive.zip is not None
         declared = {}
         for member in archive.zip.infolist():
             with archive.zip.open(member) as content:

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import filelock
@@ -15,6 +16,7 @@ def configure_jax(name, value):
     os.environ[name.upper()] = str(value)
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
 configure_jax("jax_numpy_rank_promotion", "raise")
 configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.

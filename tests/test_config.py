@@ -11,7 +11,7 @@ from nmt_jax.training import RunConfig
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_settings_survive_json_and_flags(recipe):
-    config = RunConfig.from_recipe(recipe)
+    config = RunConfig.from_recipe(recipe).update({"train.init_from": "a model for rl"})
     config.check()
     assert RunConfig().update(json.loads(json.dumps(config.flatten()))) == config
     assert RunConfig().update({k: as_text(v) for k, v in config.flatten().items()}) == config

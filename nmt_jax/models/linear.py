@@ -97,5 +97,5 @@ class Layer(nn.Module):
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
         """Declares a layer inside this one, with the same settings."""
-        ours = {"dtype": self.dtype, "remat": self.remat, "delta": self.delta, "int8": self.int8}
+        ours = {name: getattr(self, name) for name in ("dtype", "remat", "delta", "int8")}
         return cls(*args, **(ours | kwargs), name=name)

@@ -105,9 +105,8 @@ class MixedObjective:
         m, baseline = batch.rewards.shape[1], batch.rewards.mean(axis=1, keepdims=True)
         # The mean includes each sample itself, which shrinks the gradient by (m - 1) / m.
         # Dividing by m - 1, not m, undoes that.
-        surrogate = jnp.sum((batch.rewards - baseline) * self._log_probs(variables, batch)) / (
-            m - 1
-        )
+        advantages = (batch.rewards - baseline) / (m - 1)
+        surrogate = jnp.sum(advantages * self._log_probs(variables, batch))
         reward = jnp.sum(baseline)
         o_rl = reward + (surrogate - jax.lax.stop_gradient(surrogate))
         return Totals(self.config.alpha * ml.loss - o_rl, ml.count, ml.metrics | {"reward": reward})
@@ -118,9 +117,10 @@ class MixedObjective:
         """log P(Y | X) of each sample, without dropout, as it was drawn."""
         model, source = self.model.bind(variables), batch.pairs.source
         size, m, time = batch.samples.tokens.shape
-        encoded = jax.tree.map(lambda x: jnp.repeat(x, m, 0), model.encode(source, source != PAD))
+        encoded = model.encode(source, source != PAD)
+        memory, state = jax.tree.map(lambda x: jnp.repeat(x, m, axis=0), encoded)
         tokens = batch.samples.tokens.reshape(size * m, time)
         inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
-        nll = model.token_losses(model.decode(*encoded, inputs)[0], tokens)[1]
+        nll = model.token_losses(model.decode(memory, state, inputs)[0], tokens)[1]
         drawn = jnp.arange(time)[None, None] < batch.samples.lengths[..., None]
         return -jnp.sum(nll.reshape(size, m, time), axis=-1, where=drawn)

@@ -39,9 +39,9 @@ class DataParallel:
     ) -> None:
         self._objective, self._seed, self._micro_batches = objective, seed, micro_batches
         self._devices = list(devices or jax.devices())
-        mesh = jax.sharding.Mesh(np.array(self._devices), (_AXIS,))
-        self._local = list(mesh.local_devices)
-        self._replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+        self._mesh = jax.sharding.Mesh(np.array(self._devices), (_AXIS,))
+        self._local = list(self._mesh.local_devices)
+        self._replicated = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())
         self._gradient = jax.pmap(
             self._mean_gradient,
             _AXIS,
@@ -85,7 +85,7 @@ class DataParallel:
         gradient, totals = self._gradient(state.variables, *parts, np.int32(step))
         if jax.process_count() > 1:
             # One program for all hosts. Compiled apart, their roundings and weights could drift.
-            mesh, spec = self._replicated.mesh, self._replicated.spec
+            mesh, spec = self._mesh, self._replicated.spec
             gradient = multihost_utils.host_local_array_to_global_array(gradient, mesh, spec)
         state, norm = self._update(state, gradient, np.float32(rate), np.bool_(sgd))
         sums = {"loss": totals.loss, "count": totals.count, "gradient_norm": norm}

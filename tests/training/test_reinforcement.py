@@ -27,8 +27,9 @@ from nmt_jax.training import (
 from nmt_jax.training.rewards import reward_of, word_gleu
 from nmt_jax.training.strategies import DataParallel
 from tests.tiny import random_weights, write_corpus
-from tests.training.test_runs import assert_identical, metrics, script_dev, state_at
+from tests.training.test_runs import script_dev
 from tests.training.test_strategies import SGD
+from tests.training.watching import assert_identical, metrics, state_at
 
 # Six ids, and samples of at most four: 781 outcomes in all.
 WORDS, SOURCE, REFERENCE, CAP = WordTokenizer(["a", "b"]), [4, 5, 5], [4], 4
@@ -90,7 +91,7 @@ def test_the_estimate_is_the_exact_gradient_of_the_expected_reward(drawn):
     rewards = np.array([word_gleu(WORDS.decode(ids), "a") for ids in OUTCOMES])
     loss, exact = jax.jit(jax.value_and_grad(lambda v: -probabilities(v) @ rewards))(weights())
     value, estimate = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, CONFIG), drawn)
-    assert value == pytest.approx(loss, rel=0.03)
+    assert value == pytest.approx(float(loss), rel=0.03)
     # Without the factor m / (m - 1), the error would be a third.
     assert optax.tree.norm(optax.tree.sub(estimate, exact)) < 0.05 * optax.tree.norm(exact)
 
@@ -100,7 +101,7 @@ def test_equal_rewards_leave_alpha_times_the_likelihood(drawn):
     batch = jax.tree.map(lambda x: x[:4], drawn)._replace(rewards=np.full((4, 3), 0.5, np.float32))
     loss, gradient = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, config), batch)
     nll, expected = mean_loss_and_gradient(MaximumLikelihood(MODEL, config), batch.pairs)
-    assert loss == pytest.approx(0.017 * nll - 0.5)
+    assert loss == pytest.approx(0.017 * float(nll) - 0.5)
     jax.tree.map(
         lambda x, y: np.testing.assert_allclose(x, 0.017 * y, atol=1e-7), gradient, expected
     )
@@ -161,7 +162,7 @@ def test_r3_it_resumes_exactly_and_stops_when_bleu_stalls(refinement, tmp_path, 
     script_dev(monkeypatch, *scores[:2], (9, 0), *scores[2:])
     train(config.update({"train.max_steps": 3}), tmp_path / "parts")
     train(config, tmp_path / "parts")
-    assert_identical(*(state_at(tmp_path / name, 6, config) for name in ("whole", "parts")))
+    assert_identical(*(state_at(tmp_path / name, 6) for name in ("whole", "parts")))
     whole, parts = ([x.get("reward") for x in metrics(tmp_path / n)] for n in ("whole", "parts"))
     assert whole == parts and len(whole) == 7
     assert json.loads((tmp_path / "parts" / "results.json").read_text())["best_step"] == 2
