@@ -25,9 +25,8 @@ def favouring(bundle, token, amount):
     """The same network, but it adds about `amount` to the logit of `token`."""
 
     class Biased(type(bundle.model)):
-        def logits(self, features):
-            logits = super().logits(features)
-            return logits.at[..., token].add(amount)
+        def log_probs(self, features):
+            return jax.nn.log_softmax(super().log_probs(features).at[..., token].add(amount))
 
     changed, model = dataclasses.replace(bundle), bundle.model
     changed.__dict__["model"] = Biased(

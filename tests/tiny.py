@@ -62,6 +62,7 @@ def tiny_run(folder, changes=()):
 
     settings = {"model.embed_size": 8, "model.hidden_size": 8, "train.batch_sentences": 8}
     settings |= {"train.max_steps": 6, "train.log_every": 1, "decode.beam_size": 1}
+    settings["train.precision"] = "float32"  # On every kind of device.
     settings |= write_corpus(folder) if folder else {}
     return RunConfig.from_recipe("quickstart").update(settings).update(changes)
 

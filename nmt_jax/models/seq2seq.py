@@ -18,7 +18,8 @@ from nmt_jax.models.cells import CELLS
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.encoders import Encoder
 from nmt_jax.models.linear import Child, Layer, Linear
-from nmt_jax.models.quantization import FIRST_DELTA, GAMMA, clip, from_int8
+from nmt_jax.models.quantization import FIRST_DELTA, GAMMA, from_int8
+from nmt_jax.models.softmax import Softmax
 from nmt_jax.registry import Registry
 
 Tokens = Int[Array, "batch time"]
@@ -38,6 +39,9 @@ class ModelConfig(Settings):
     architecture: str = setting("cs224n", "The wiring: cs224n, gnmt or gnmt_v2.")
     embed_size: int = setting(256, "Width of the embeddings.", **_SIZE)
     hidden_size: int = setting(256, "Units in each recurrent layer and direction.", **_SIZE)
+    encoder_size: int | None = setting(
+        None, "Units in each layer and direction of the encoder. Unset: hidden_size.", **_SIZE
+    )
     layers: int | None = setting(
         None, "Depth of the encoder. Unset: 1 for cs224n, 3 for gnmt and gnmt_v2.", **_DEPTH
     )
@@ -100,12 +104,12 @@ class Seq2Seq(Layer, abc.ABC):
             if config.clipping
             else None
         )
-        self.output_layers = self._make_output_layers()
+        self.softmax = Softmax(self._make_output_layers(), GAMMA if config.clipping else None)
         self.cell_class = CELLS[config.cell]
         self.attention_class = ATTENTIONS[config.attention or self.default_attention]
-        layers = self.depths(config)[0]
+        units, layers = config.encoder_size or config.hidden_size, self.depths(config)[0]
         self.encoder = self.sublayer(
-            Encoder, "encoder", config.hidden_size, layers, config.residual, self.cell_class
+            Encoder, "encoder", units, layers, config.residual, self.cell_class
         )
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
@@ -145,26 +149,15 @@ class Seq2Seq(Layer, abc.ABC):
     def embed_target(self, tokens: Tokens) -> Float[Array, "batch time embed"]:
         return _look_up(tokens, *self.target_table) * self.input_scale
 
-    def logits(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
-        for layer in self.output_layers:
-            features = layer(features)
-        return clip(features, GAMMA if self.config.clipping else None)
-
     def log_probs(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         """The distribution of the next token."""
-        return jax.nn.log_softmax(self.logits(features))
+        return jax.nn.log_softmax(self.softmax.logits(features))
 
     def token_losses(
         self, features: Float[Array, "batch time hidden"], targets: Tokens, smoothing: float = 0.0
     ) -> tuple[Float[Array, "batch time"], Float[Array, "batch time"]]:
         """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
-        logits = self.logits(features)
-        normalizer = jax.nn.logsumexp(logits, axis=-1)
-        # A comparison fuses with the rest of the gradient; a gather would need a scatter there.
-        is_target = targets[..., None] == jnp.arange(logits.shape[-1])[None, None]
-        nll = normalizer - jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
-        uniform = normalizer - jnp.mean(logits, axis=-1)
-        return (1 - smoothing) * nll + smoothing * uniform, nll
+        return self.softmax.losses(features, targets, smoothing)
 
     def __call__(
         self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT

@@ -62,9 +62,10 @@ class TrainConfig(Settings):
         at_most=1024,
         resumable=True,
     )
-    precision: str = setting(
-        "float32",
-        "Of the operands of weight products. Weights, states and sums stay float32.",
+    precision: str | None = setting(
+        None,
+        "Of the operands of weight products; weights, states and sums stay float32. "
+        "Unset: float32 on a CPU, and bfloat16 elsewhere.",
         choices=("float32", "bfloat16"),
         resumable=True,
     )
@@ -86,6 +87,10 @@ class TrainConfig(Settings):
     score_test: bool = setting(
         True, "Score the test set at the end. Turn it off while tuning.", resumable=True
     )
+
+    def precision_on(self, platform: str) -> str:
+        """The precision of weight products on a kind of device: "cpu", "gpu" or "tpu"."""
+        return self.precision or ("float32" if platform == "cpu" else "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,8 @@ def prepare_loop(
         seed=settings.seed,
     )
     model = model_for(config.model, tokenizers)
-    model = model.clone(dtype=jnp.dtype(settings.precision), remat=settings.remat)
+    dtype = jnp.dtype(settings.precision_on(jax.default_backend()))
+    model = model.clone(dtype=dtype, remat=settings.remat)
     optimizer = Optimizer(config.optimizer)
     prepare, strategy = _make_update(config, model, tokenizers.target, optimizer)
 

@@ -1,0 +1,68 @@
+"""The output layer and its loss, which never holds a large batch's logits at once."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from nmt_jax.models.linear import Linear
+from nmt_jax.models.quantization import clip
+
+MOST_LOGITS = 2**24  # At once in the loss: 64 MiB, or 524 tokens at a vocabulary of 32,000.
+
+Losses = tuple[Float[Array, "*rows"], Float[Array, "*rows"]]
+
+
+@struct.dataclass
+class Softmax:
+    """Products that end in one logit for each token, within an optional bound."""
+
+    layers: tuple[Linear, ...]
+    bound: float | None = struct.field(pytree_node=False, default=None)
+
+    def logits(self, features: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        for layer in self.layers:
+            features = layer(features)
+        return clip(features, self.bound)
+
+    def losses(
+        self, features: Float[Array, "*rows hidden"], targets: Int[Array, "*rows"], smoothing: float
+    ) -> Losses:
+        """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
+        rows, vocab_size = targets.size, self.layers[-1].kernel.shape[1]
+        chunks = -(-rows // max(1, MOST_LOGITS // vocab_size))
+        if chunks == 1:
+            return _cross_entropy(self.logits(features), targets, smoothing)
+
+        def divide(x: Array) -> Array:
+            x = x.reshape(rows, *x.shape[targets.ndim :])
+            padding = jnp.zeros((-rows % chunks, *x.shape[1:]), x.dtype)
+            return jnp.concatenate([x, padding]).reshape(chunks, -1, *x.shape[1:])
+
+        # The loop reads a float32 copy, so that it adds up the chunks' gradients in float32.
+        wide = jax.tree.map(_widen, self)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # The gradient recomputes the logits.
+        def one_chunk(chunk: tuple[Array, Array]) -> Losses:
+            softmax = jax.tree.map(lambda copy, own: copy.astype(own.dtype), wide, self)
+            return _cross_entropy(softmax.logits(chunk[0]), chunk[1], smoothing)
+
+        losses = jax.lax.map(one_chunk, (divide(features), divide(targets)))
+        return jax.tree.map(lambda x: x.ravel()[:rows].reshape(targets.shape), losses)
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x
+
+
+def _cross_entropy(
+    logits: Float[Array, "*rows vocab"], targets: Int[Array, "*rows"], smoothing: float
+) -> Losses:
+    normalizer = jax.nn.logsumexp(logits, axis=-1)
+    # A comparison fuses with the rest of the gradient; a gather would need a scatter there.
+    is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)
+    nll = normalizer - jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
+    uniform = normalizer - jnp.mean(logits, axis=-1)
+    return (1 - smoothing) * nll + smoothing * uniform, nll
