@@ -7,6 +7,8 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from nmt_jax.data import toy
 from nmt_jax.data.cache import cache_folder
 from nmt_jax.data.corpus import Pair, Splits, read_pairs
@@ -17,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _TATOEBA_URL = "https://storage.googleapis.com/download.tensorflow.org/data/spa-eng.zip"
 _TATOEBA_SHA256 = "6ec60e212f812ee3430f7568ea6f33b6fb080e32193c5952e8da0ee8ba45574c"  # Of spa.txt.
-_TATOEBA_HELD_OUT = 2000
+_TATOEBA_HELD_OUT, _TATOEBA_SAMPLE = 2000, 10_000
 
 _MULTI30K_URL = (
     "https://raw.githubusercontent.com/multi30k/dataset/"
@@ -67,6 +69,14 @@ def _tatoeba() -> Splits[list[Pair]]:
     return Splits(train, dev=held[_TATOEBA_HELD_OUT:], test=held[:_TATOEBA_HELD_OUT])
 
 
+def _tatoeba_sample() -> Splits[list[Pair]]:
+    """The same dev and test pairs, with a seeded sample of the training pairs."""
+    train, dev, test = _tatoeba()
+    # NumPy promises that this generator, unlike its default one, never changes its draws.
+    chosen = np.random.RandomState(0).permutation(len(train))[:_TATOEBA_SAMPLE]
+    return Splits([train[i] for i in sorted(chosen)], dev, test)
+
+
 def _multi30k() -> Splits[list[Pair]]:
     """Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education."""
     paths = [_fetch("multi30k-de-en", _MULTI30K_URL + name) for name in _MULTI30K_SHA256]
@@ -80,5 +90,6 @@ def _multi30k() -> Splits[list[Pair]]:
 DATA_SETS: dict[str, Callable[[], Splits[list[Pair]]]] = {
     "toy-es-en": toy.generate,
     "tatoeba-es-en": _tatoeba,
+    "tatoeba-es-en-10k": _tatoeba_sample,
     "multi30k-de-en": _multi30k,
 }
