@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint opennmt
 
 quickstart: .venv/installed
 	$(BIN)/python -m experiments.train --recipe=quickstart --workdir=runs/quickstart
@@ -30,3 +30,14 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/installed
+
+# The benchmark's peer. It pins old packages, so it has an environment of its own.
+opennmt: .venv-opennmt/installed
+
+.venv-opennmt/installed:
+	$(PYTHON) -m venv .venv-opennmt
+	.venv-opennmt/bin/python -m pip install --quiet torch==2.13.0 configargparse ctranslate2 \
+		fasttext-wheel flask pyahocorasick pyonmttok pyyaml rapidfuzz sacrebleu sentencepiece \
+		setuptools six spacy tensorboard waitress
+	.venv-opennmt/bin/python -m pip install --quiet --no-deps OpenNMT-py==3.5.1
+	@touch $@

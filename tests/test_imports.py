@@ -64,7 +64,8 @@ flags.DEFINE_string("workdir", "here", "The host's own.")
 before = set(flags.FLAGS), dict(jax.config.values)
 for name in ("nmt_jax", "experiments"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
-        importlib.import_module(module.name)
+        if not module.name.endswith("pytorch_model"):  # The benchmark's baseline.
+            importlib.import_module(module.name)
 assert (set(flags.FLAGS), dict(jax.config.values)) == before
 assert not xla_bridge.backends_are_initialized()
 assert not {"matplotlib", "tensorboardX", "pooch", "torch", "tensorflow"} & set(sys.modules)

@@ -16,7 +16,7 @@ def plot_attention(
 ) -> None:
     """A row for each target piece and a column for each source piece, up to 120 of each."""
     source, target = source[:MOST_DRAWN_TOKENS], target[:MOST_DRAWN_TOKENS]
-    figure = _figure(3 + 0.3 * len(source), 2 + 0.3 * len(target))
+    figure = new_figure(3 + 0.3 * len(source), 2 + 0.3 * len(target))
     axes = figure.subplots()
     image = axes.imshow(attention[: len(target), : len(source)], cmap="Blues", vmin=0, vmax=1)
     as_text = {"parse_math": False, "usetex": False}  # A dollar sign is not a formula.
@@ -24,7 +24,7 @@ def plot_attention(
     axes.set_yticks(range(len(target)), target, **as_text)
     axes.xaxis.tick_top()
     figure.colorbar(image, label="attention", shrink=0.8)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -35,7 +35,7 @@ def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
         having = [record for record in records if record.get(name) is not None]
         return [record["step"] for record in having], [record[name] for record in having]
 
-    figure = _figure(9, 3.4)
+    figure = new_figure(9, 3.4)
     left, right = figure.subplots(1, 2, sharex=True)
     left.plot(*series("train_perplexity"), linewidth=1, label="training, with dropout")
     left.plot(*series("dev_perplexity"), "o-", color="C1", label="dev")
@@ -47,15 +47,15 @@ def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> Non
     right.set(xlabel="step", ylabel="dev BLEU")
     for axes in (left, right):
         axes.grid(alpha=0.3)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
-def _figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def _save(figure: Any, path: Path) -> None:
+def save_figure(figure: Any, path: Path) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)

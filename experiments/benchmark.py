@@ -1,0 +1,148 @@
+"""Measures the speed and memory of each wiring, beside OpenNMT-py and plain PyTorch. Needs Linux.
+
+  make opennmt && python -m experiments.benchmark
+  python -m experiments.benchmark --preset=gpu
+
+Contenders take turns, each in a process of its own, on the same token ids. Figures are medians over
+rounds, but compilation is the first round's. A table and then one line of JSON are printed.
+"""
+
+import dataclasses
+import importlib.util
+import json
+import logging
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+from flax import traverse_util
+
+from experiments import process
+from experiments.arguments import Arguments
+from experiments.benchmarks.contenders import opennmt
+from experiments.benchmarks.contenders.workload import Workload
+from experiments.benchmarks.presets import CONTENDERS, PRESETS, BenchmarkConfig, make_workload
+from nmt_jax import UserError
+from nmt_jax.bundle import expected_weights
+from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.models import ModelConfig, build_model
+
+logger = logging.getLogger("nmt_jax")
+
+_MEDIANS = "tokens_per_second", "sentences_per_second", "latency_ms", "peak_bytes"
+_COLUMNS = {
+    "Parameters": "{parameters:,}",
+    "Training, tokens/s": "{tokens_per_second:,.0f}",
+    "Share of peak": "{share_of_peak:.0%}",
+    "Search, sentences/s": "{sentences_per_second:,.0f}",
+    "One sentence, ms": "{latency_ms:.1f}",
+    "Compiling, s": "{training_compile_seconds:.0f} + {search_compile_seconds:.0f}",
+    "Peak MiB": "{peak_mib:,.0f}",
+}
+
+
+def main(argv: Sequence[str]) -> None:
+    started, arguments = time.monotonic(), Arguments(__doc__)
+    preset_help = "gpu is full-size GNMT v2, and needs no download. Other flags override it."
+    arguments.add(flags.DEFINE_enum, "preset", "cpu", list(PRESETS), preset_help)
+    arguments.add_settings(BenchmarkConfig)
+    given = arguments.parse(argv)
+    config = BenchmarkConfig().update(PRESETS[given.preset]).update(arguments.changes)
+    rounds: dict[str, list[Any]] = {name: [] for name in config.contenders.split(",")}
+    _check(list(rounds))
+
+    work = make_workload(config)
+    with tempfile.TemporaryDirectory() as folder:
+        hardware = _measure("peak", work, Path(folder))
+        for number in range(1, config.rounds + 1):
+            round_started = time.monotonic()
+            for name, results in rounds.items():
+                logger.info("Round %d: %s.", number, name)
+                model = dataclasses.asdict(config.model_of(name))
+                module = name if name in ("opennmt", "pytorch") else "ours"
+                results += [_measure(module, dataclasses.replace(work, model=model), Path(folder))]
+            next_end = 2 * time.monotonic() - round_started - started
+            if config.max_minutes and next_end > 60 * config.max_minutes:
+                break
+
+    rows = {
+        name: _summary(results, flops_per_token(config.model_of(name), work), hardware)
+        for name, results in rounds.items()
+    }
+    print(_table(rows, hardware))
+    print(json.dumps({"hardware": hardware, "settings": config.flatten(), "contenders": rows}))
+
+
+def flops_per_token(config: ModelConfig, work: Workload) -> float:
+    """In weight products, for each real target token: 2 a weight forward, and 4 backward."""
+    model = build_model(config, work.vocab_size, work.vocab_size)
+    weights = traverse_util.flatten_dict(expected_weights(model)["params"], sep="/")
+    sources, targets, sentences = np.sum(
+        [[np.sum(x != PAD) for x in (b.source, b.target, b.target[:, 0])] for b in work.batches], 0
+    )
+
+    def uses(name: str) -> int:
+        if name.startswith("encoder") or name.endswith("key_kernel"):
+            return sources
+        if name.endswith("_embedding"):
+            return targets if config.tie_embeddings else 0
+        return sentences if name.startswith("bridge") else targets
+
+    return 6 * float(sum(x.size * uses(n) for n, x in weights.items() if x.ndim == 2) / targets)
+
+
+def _check(names: Sequence[str]) -> None:
+    if unknown := set(names) - set(CONTENDERS):
+        raise UserError(f"{unknown.pop()!r} is no contender. Choose from {', '.join(CONTENDERS)}.")
+    if "opennmt" in names and not opennmt.PYTHON.exists():
+        raise UserError("Run `make opennmt` in this folder, or leave opennmt out of --contenders.")
+    if "pytorch" in names and not importlib.util.find_spec("torch"):
+        raise UserError("Install torch, or leave pytorch out of --contenders.")
+
+
+def _measure(module: str, work: Workload, folder: Path) -> dict[str, Any]:
+    path = folder / "workload.pickle"
+    path.write_bytes(pickle.dumps(work))
+    cache = {  # Empty at first, so that the first round compiles everything.
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, "-m", f"experiments.benchmarks.contenders.{module}", str(path)]
+    result = subprocess.run(command, env=os.environ | cache, stdout=subprocess.PIPE)
+    if result.returncode:
+        raise SystemExit(f"The measurement in {module}.py failed.")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def _summary(results: list[Any], flops: float, hardware: dict[str, Any]) -> dict[str, Any]:
+    row = {"device": hardware["device"]} | results[0]
+    row |= {name: statistics.median(x[name] for x in results) for name in _MEDIANS}
+    share = row["tokens_per_second"] * flops / hardware["peak_flops"]
+    return row | {"flops_per_token": flops, "share_of_peak": share, "rounds": results}
+
+
+def _table(rows: dict[str, Any], hardware: dict[str, Any]) -> str:
+    lines = [
+        f"{hardware['kind']}, on {hardware['processor']}. Products in {hardware['precision']} "
+        f"peak at {hardware['peak_flops'] / 1e9:,.0f} GFLOP/s.\n",
+        f"| Contender | {' | '.join(_COLUMNS)} |",
+        "|---" * (1 + len(_COLUMNS)) + "|",
+    ]
+    for name, row in rows.items():
+        cells = [x.format(**row, peak_mib=row["peak_bytes"] / 2**20) for x in _COLUMNS.values()]
+        note = " (on the CPU)" if row["device"] == "cpu" != hardware["device"] else ""
+        lines.append(f"| {name}{note} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,1 @@
+"""What `experiments.benchmark` compares. Each module measures one toolkit, in its own process."""

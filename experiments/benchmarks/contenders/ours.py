@@ -1,0 +1,53 @@
+"""This library, through the training step and the search that its commands use."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from experiments import process
+from experiments.benchmarks.contenders import workload as common
+from nmt_jax.data import Batch
+from nmt_jax.data.tokenizers.base import EOS
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.inference import Inference
+from nmt_jax.models import ModelConfig, build_model, initialize
+from nmt_jax.training import MaximumLikelihood, ObjectiveConfig
+from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
+from nmt_jax.training.strategies import DataParallel
+
+
+def measure(work: common.Workload) -> dict[str, Any]:
+    device = jax.local_devices()[0]  # One, like the other contenders.
+    model = build_model(ModelConfig(**work.model), work.vocab_size, work.vocab_size)
+    model = model.clone(dtype=jnp.dtype(work.precision))
+    optimizer = Optimizer(OptimizerConfig(kind="adam", clip_norm=common.CLIP_NORM))
+    objective = MaximumLikelihood(model, ObjectiveConfig(label_smoothing=common.LABEL_SMOOTHING))
+    strategy = DataParallel(objective, optimizer, seed=0, devices=[device])
+    state = strategy.place(jax.jit(optimizer.init)(initialize(model, jax.random.key(0))))
+
+    def run(batches: Sequence[Batch]) -> None:
+        nonlocal state
+        for step, batch in enumerate(batches):
+            state, _ = strategy.step(state, batch, step, common.LEARNING_RATE, sgd=False)
+        jax.block_until_ready(state)
+
+    figures = work.time_training(run)
+    inference = Inference([model], [state.variables], never_output=[EOS])
+    config = DecodeConfig(
+        beam_size=common.BEAM_SIZE, batch_size=common.SEARCH_BATCH, max_length=work.output_tokens
+    )
+    figures |= work.time_search(
+        lambda sources: list(inference.search(sources, range(len(sources)), config, 1, False))
+    )
+    on_device = (device.memory_stats() or {}).get("peak_bytes_in_use")
+    return figures | {
+        "parameters": sum(x.size for x in jax.tree.leaves(state.variables)),
+        "peak_bytes": on_device or common.peak_resident_bytes(),
+    }
+
+
+if __name__ == "__main__":
+    process.run(functools.partial(common.answer, measure))

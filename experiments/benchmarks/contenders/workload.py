@@ -1,0 +1,75 @@
+"""What every contender is given, and what it answers. Importing this loads no toolkit."""
+
+import dataclasses
+import json
+import pickle
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nmt_jax.data import Batch
+from nmt_jax.data.tokenizers.base import PAD
+
+BEAM_SIZE, SEARCH_BATCH, SINGLE_SENTENCES = 5, 64, 20
+LEARNING_RATE, LABEL_SMOOTHING, CLIP_NORM = 0.001, 0.1, 5.0  # All train with Adam.
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Token ids and a model size.
+
+    Attributes:
+        model: The fields of a `ModelConfig`.
+        pairs: The corpus, for a toolkit that makes its own batches of `batch_tokens`.
+        batches: The timed training steps of the others.
+        sources: What is translated. Every search runs for exactly `output_tokens` steps.
+    """
+
+    model: dict[str, Any]
+    vocab_size: int
+    precision: str
+    pairs: list[tuple[list[int], list[int]]]
+    batch_tokens: int
+    batches: list[Batch]
+    sources: list[list[int]]
+    output_tokens: int
+
+    def time_training(self, run: Callable[[Sequence[Batch]], object]) -> dict[str, float]:
+        """`run` makes an update of each batch, and waits for them. Each shape is warmed up."""
+        shapes = list({(x.source.shape, x.target.shape): x for x in self.batches}.values())
+        first, timed = seconds(run, shapes), seconds(run, self.batches)
+        tokens = sum(int((batch.target != PAD).sum()) for batch in self.batches)
+        warm_up = max(0, first - timed * len(shapes) / len(self.batches))
+        return {"tokens_per_second": tokens / timed, "training_compile_seconds": warm_up}
+
+    def time_search(self, search: Callable[[list[list[int]]], object]) -> dict[str, float]:
+        """`search` translates its sources, and waits for them."""
+        first, timed = (seconds(search, self.sources) for _ in range(2))
+        alone = [seconds(search, [ids]) for ids in self.sources[:SINGLE_SENTENCES]]
+        return {
+            "sentences_per_second": len(self.sources) / timed,
+            "latency_ms": 1000 * statistics.median(alone),
+            "search_compile_seconds": max(0, first - timed),
+        }
+
+
+def seconds(function: Callable[[T], object], argument: T) -> float:
+    start = time.perf_counter()
+    function(argument)
+    return time.perf_counter() - start
+
+
+def peak_resident_bytes() -> int:
+    """Of this process. `getrusage` would count the parent's memory at the fork too."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def answer(measure: Callable[[Workload], dict[str, Any]], argv: Iterable[str]) -> None:
+    """Prints the measurements of the workload in the file that the benchmark wrote."""
+    (path,) = argv
+    print(json.dumps(measure(pickle.loads(Path(path).read_bytes()))))

@@ -1,0 +1,105 @@
+"""The sizes and data of `experiments.benchmark`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from experiments.benchmarks.contenders.workload import Workload
+from nmt_jax.config import Settings, setting
+from nmt_jax.data import DataConfig, TokenizerConfig, load_splits
+from nmt_jax.data.batching import Batches
+from nmt_jax.data.cache import Cache
+from nmt_jax.data.encoding import Sentences, encode_corpus, learn_tokenizers
+from nmt_jax.models import ModelConfig
+
+CONTENDERS = "cs224n", "opennmt", "gnmt", "gnmt_v2", "pytorch"
+_BASELINE_WIRINGS = {"opennmt": "cs224n", "pytorch": "gnmt_v2"}
+_MAX_LENGTH, _SYNTHETIC_PAIRS = 50, 50_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchmarkConfig(Settings):
+    """The defaults are the preset `cpu`."""
+
+    contenders: str = setting(",".join(CONTENDERS), "Wirings of ours, and the two baselines.")
+    data: str = setting("tatoeba-es-en", "A named data set, or random: ids of WMT's lengths.")
+    vocab_size: int = setting(8000, "Shared wordpieces.", at_least=300)
+    size: int = setting(256, "Of embeddings and layers. cs224n's encoder has half.", at_least=2)
+    layers: int = setting(2, "Of each GNMT stack.", at_least=2)
+    tie_embeddings: bool = setting(True, "Use the embedding as the output layer.")
+    precision: str = setting("float32", "Of products.", choices=("float32", "bfloat16"))
+    batch_tokens: int = setting(4096, "Source plus target, with padding.", at_least=2)
+    buckets: int = setting(8, "Batch shapes.", at_least=1)
+    steps: int = setting(20, "Timed updates.", at_least=1)
+    sentences: int = setting(512, "Timed translations.", at_least=1)
+    output_tokens: int = setting(12, "Steps of every search.", at_least=1)
+    rounds: int = setting(3, "Turns of each contender.", at_least=1)
+    max_minutes: float | None = setting(None, "Skip rounds that would end later.", above=0)
+
+    def model_of(self, contender: str) -> ModelConfig:
+        wiring = _BASELINE_WIRINGS.get(contender, contender)
+        return ModelConfig(
+            architecture=wiring,
+            embed_size=self.size,
+            hidden_size=self.size,
+            encoder_size=self.size // 2 if wiring == "cs224n" else None,
+            layers=1 if wiring == "cs224n" else self.layers,
+            tie_embeddings=self.tie_embeddings or wiring == "cs224n",
+            dropout=0.1,
+        )
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cpu": {},
+    "gpu": {  # GNMT v2 at full size, with about 128 sentences in a batch.
+        "contenders": "gnmt_v2,pytorch",
+        "data": "random",
+        "vocab_size": 32_000,
+        "size": 1024,
+        "layers": 4,
+        "tie_embeddings": False,
+        "precision": "bfloat16",
+        "batch_tokens": 8192,
+        "buckets": 4,
+        "steps": 50,
+        "output_tokens": 30,
+        "max_minutes": 7,
+    },
+}
+
+
+def make_workload(config: BenchmarkConfig) -> Workload:
+    """All but the model, which differs between contenders."""
+    sources, targets, vocab_size = (_random if config.data == "random" else _named)(config)
+    batches = Batches(sources, targets, tokens=config.batch_tokens, shapes=config.buckets)
+    order = np.random.default_rng(0).permutation(len(sources.lengths))
+    sides = [[ids.tolist() for ids in side.take(order)] for side in (sources, targets)]
+    return Workload(
+        model={},
+        vocab_size=vocab_size,
+        precision=config.precision,
+        pairs=list(zip(*sides, strict=True)),
+        batch_tokens=config.batch_tokens,
+        batches=[batches.get(*divmod(step, len(batches))) for step in range(config.steps)],
+        sources=sides[0][: config.sentences],
+        output_tokens=config.output_tokens,
+    )
+
+
+def _named(config: BenchmarkConfig) -> tuple[Sentences, Sentences, int]:
+    corpus, cache = load_splits(DataConfig(name=config.data)).train, Cache(None)
+    tokenizers = learn_tokenizers(corpus, TokenizerConfig(vocab_size=config.vocab_size), cache)
+    return *encode_corpus(corpus, tokenizers, _MAX_LENGTH, cache), len(tokenizers.target)
+
+
+def _random(config: BenchmarkConfig) -> tuple[Sentences, Sentences, int]:
+    """Sentences of about 25 tokens, whose two sides differ by about 3."""
+    rng = np.random.default_rng(0)
+    typical = rng.gamma(4, 6.5, _SYNTHETIC_PAIRS)
+
+    def side() -> Sentences:
+        lengths = np.clip(rng.normal(typical, 2), 3, _MAX_LENGTH).astype(np.int16)
+        return Sentences(rng.integers(4, config.vocab_size, lengths.sum(dtype=int)), lengths)
+
+    return side(), side(), config.vocab_size
