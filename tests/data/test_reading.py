@@ -136,6 +136,14 @@ def test_tatoeba_is_the_published_split(real_data):
         )
 
 
+def test_the_sample_of_tatoeba_is_a_part_of_it(real_data):
+    real_data("tatoeba-es-en/spa-eng.zip")
+    whole, part = (load_splits(DataConfig(name=f"tatoeba-es-en{x}")) for x in ("", "-10k"))
+    assert (
+        len(part.train) == 10_000 and set(part.train) < set(whole.train) and part[1:] == whole[1:]
+    )
+
+
 def test_multi30k_has_its_published_sizes(real_data):
     real_data("multi30k-de-en/train.de.gz")
     splits = load_splits(DataConfig(name="multi30k-de-en"))
