@@ -1,6 +1,7 @@
 """Trained models on batches of token ids: the compiled search and scoring, and their shapes."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -53,11 +54,12 @@ class Inference:
 
         hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
         batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
-        for members, rows, width in _batches([len(ids) for ids in sources], batch_size):
+
+        def start(members: list[int], rows: int, width: int) -> tuple[list[int], Hypotheses]:
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
-            found = _search(
+            return members, _search(
                 self._variables,
                 pad((sources[i] for i in members), rows, width),
                 caps,
@@ -69,6 +71,12 @@ class Inference:
                 keep_attention=keep_attention,
                 **static,
             )
+
+        # The next batch starts before this one is read, so the device works while the host does.
+        started = itertools.starmap(start, _batches([len(ids) for ids in sources], batch_size))
+        upcoming = next(started, None)
+        while upcoming:
+            (members, found), upcoming = upcoming, next(started, None)
             found = jax.device_get(found)
             for row, i in enumerate(members):
                 yield i, Hypotheses._make(None if x is None else x[row] for x in found)

@@ -33,6 +33,7 @@ from nmt_jax.training.history import read_metrics
 
 _PEER_STEPS, _PEER_SAVES_EVERY = 2400, 400
 _PEER = {
+    "seed": 2,
     "word_vec_size": 256,
     "hidden_size": 256,
     "dropout": [0.1],
@@ -77,8 +78,7 @@ def _train_peer(folder: Path, splits: Splits[Corpus]) -> list[tuple[float, float
     tokenizer = Tokenizers.train(splits.train, TokenizerConfig(vocab_size=8000)).source
     (folder / "tokenizer").write_bytes(tokenizer.to_bytes())
     sides = [tokenizer.encode_many(side) for side in zip(*splits.train, strict=True)]
-    log = opennmt.train(folder, list(zip(*sides, strict=True)), len(tokenizer), **_PEER)
-    (folder / "log").write_text(log)
+    opennmt.train(folder, list(zip(*sides, strict=True)), len(tokenizer), **_PEER)
     steps = range(_PEER_SAVES_EVERY, _PEER_STEPS + 1, _PEER_SAVES_EVERY)
     models = [folder / f"model_step_{step}.pt" for step in steps]
     return [(x.stat().st_mtime - started, _peer_translates(x, splits.dev)["bleu"]) for x in models]

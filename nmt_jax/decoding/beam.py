@@ -17,6 +17,8 @@ from nmt_jax.decoding.protocol import (
     replicate,
 )
 
+_BLOCK = 80  # Divides the usual vocabulary sizes, which then need no padding.
+
 
 class _Search(NamedTuple):
     time: Int[Array, ""]
@@ -110,13 +112,26 @@ def beam_search(
 def _extend(
     log_probs: Float[Array, " beam"], local: Float[Array, "beam vocab"], margin: ArrayLike
 ) -> tuple[Float[Array, " beam"], Int[Array, " beam"], Int[Array, " beam"]]:
-    """The most probable extensions: their log-probabilities, parents and last tokens."""
+    """The most probable extensions: their log-probabilities, parents and last tokens.
+
+    The best K lie in the K blocks of tokens whose own best are highest, so only those are ranked.
+    """
     beam_size, vocab_size = local.shape
-    floor = local.max(axis=1, keepdims=True) - margin  # The first pruning rule.
-    extensions = jnp.where(local >= floor, log_probs[:, None] + local, -jnp.inf)
-    # One flat list: given rows of a batch of beams, XLA's top_k for CPUs sorts them in full.
-    log_probs, chosen = jax.lax.top_k(extensions.ravel(), beam_size)
-    return log_probs, *jnp.divmod(chosen, vocab_size)
+    padded = jnp.pad(local, ((0, 0), (0, -vocab_size % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(beam_size, -1, _BLOCK)
+    peaks = blocks.max(axis=2)
+    floors = peaks.max(axis=1) - margin  # The first pruning rule.
+
+    def best(values: Float[Array, "beam n"], parents: Int[Array, " beam"]) -> tuple[Array, Array]:
+        totals = log_probs[parents, None] + values
+        # One flat list: given rows of a batch of beams, XLA's top_k for CPUs sorts them in full.
+        allowed = jnp.where(values >= floors[parents, None], totals, -jnp.inf).ravel()
+        return jax.lax.top_k(allowed, beam_size)
+
+    parents, columns = jnp.divmod(best(peaks, jnp.arange(beam_size))[1], peaks.shape[1])
+    totals, chosen = best(blocks[parents, columns], parents)
+    block, offset = jnp.divmod(chosen, _BLOCK)
+    return totals, parents[block], jnp.minimum(columns[block] * _BLOCK + offset, vocab_size - 1)
 
 
 def _take(tree: PyTree, indices: Int[Array, " n"]) -> PyTree:

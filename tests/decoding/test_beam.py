@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from nmt_jax.decoding import DecodeConfig, beam_search
+from nmt_jax.decoding.beam import _extend
 from tests.decoding.chain import EOS, IDS, exhaustive, outputs, random_tables, step_of
 
 
@@ -117,3 +118,18 @@ def test_s3_each_sentence_of_a_batch_has_its_own_cap_and_result():
 def test_the_length_cap_is_twice_the_source_with_slack_for_short_ones():
     assert [DecodeConfig().length_cap(n) for n in (1, 8, 30)] == [9, 16, 60]
     assert DecodeConfig(max_length=70).length_cap(3) == 70
+
+
+@pytest.mark.parametrize("vocab_size", [3, 80, 333])
+def test_ranking_the_best_blocks_equals_ranking_everything(vocab_size):
+    rng, extend = np.random.default_rng(vocab_size), jax.jit(_extend)
+    for margin in (np.inf, 1.0, 0.1) * 10:
+        log_probs = np.where(rng.random(5) < 0.7, rng.normal(size=5), -np.inf).astype("f4")
+        local = rng.normal(size=(5, vocab_size)).astype("f4")
+        allowed = local >= local.max(axis=1, keepdims=True) - margin
+        totals = np.where(allowed, log_probs[:, None] + local, -np.inf)
+        found, parents, tokens = jax.device_get(extend(log_probs, local, margin))
+        assert found.tolist() == sorted(totals.ravel(), reverse=True)[:5]
+        real = found > -np.inf
+        assert (totals[parents, tokens] == found)[real].all()
+        assert len({*zip(parents[real], tokens[real], strict=True)}) == real.sum()

@@ -53,27 +53,25 @@ def train(folder: Path, pairs: Sequence[Any], vocab_size: int, **settings: Any) 
     files = {"data": {"corpus_1": corpus}, "src_vocab": vocabulary, "save_model": folder / "model"}
     config = folder / "config.yaml"
     config.write_text(json.dumps(_SETTINGS | files | settings, default=str))
-    return _run("train", "-config", config)
+    return _run("train", folder / "train.log", "-config", config)
 
 
 def translate(model: Path, source: Path, output: Path, batch_size: int, *flags: Any) -> float:
     """Returns the seconds of search for each sentence, by its own clock."""
     files = "-model", model, "-src", source, "-output", output
     search = "-beam_size", common.BEAM_SIZE, "-batch_size", batch_size, "-batch_type", "sents"
-    log = _run("translate", *files, *search, "-report_time", *flags)
+    log = _run("translate", output.with_suffix(".log"), *files, *search, "-report_time", *flags)
     return float(re.findall(r"Average translation time \(ms\): (\S+)", log)[0]) / 1000
 
 
-def _run(command: str, *arguments: Any) -> str:
-    result = subprocess.run(
-        [PYTHON, "-m", f"onmt.bin.{command}", *map(str, arguments)],
-        env=os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"},  # It pickles its settings.
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode:
-        raise SystemExit(f"OpenNMT-py failed:\n{result.stderr}")
-    return result.stderr
+def _run(command: str, log: Path, *arguments: Any) -> str:
+    argv = [PYTHON, "-m", f"onmt.bin.{command}", *map(str, arguments)]
+    environment = os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}  # It pickles its settings.
+    with log.open("wb") as file:
+        failed = subprocess.run(argv, env=environment, stdout=file, stderr=file).returncode
+    if failed:
+        raise SystemExit(f"OpenNMT-py failed:\n{log.read_text()}")
+    return log.read_text()
 
 
 def measure(work: common.Workload) -> dict[str, Any]:
