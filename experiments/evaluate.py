@@ -8,7 +8,8 @@ differs from it by several points. A search flag that is not given takes the mod
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from absl import flags
 
@@ -19,26 +20,29 @@ from nmt_jax.data.corpus import check_aligned
 from nmt_jax.data.text import read_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation import metrics
+from nmt_jax.evaluation.significance import over_sentences, resample
+
+_TESTED = {"bleu": "BLEU", "chrf": "chrF"}
 
 
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
     add, text, texts = arguments.add, flags.DEFINE_string, flags.DEFINE_multi_string
     add(text, "reference", None, "The right translations, one a line.", required=True)
-    add(texts, "hypothesis", [], "A system's translations. Repeat it to score several.")
+    add(texts, "hypothesis", [], "A system's translations. Others are tested against the first.")
     add(texts, "model_dir", [], "Or a model that translates --source. Repeat it for an ensemble.")
     add(text, "source", None, "The sentences for --model_dir.")
     add(text, "encoding", "utf-8", "The encoding of the files.")
     metric_help = "bleu, chrf or course_bleu. Unset: the first two, or all for a course model."
     add(texts, "metric", [], metric_help)
     add(text, "bleu_tokenizer", None, "13a, intl, zh, char or none. Unset: the model's, or 13a.")
+    length_help = "Also score groups of references, each this many tokens wide."
+    add(flags.DEFINE_integer, "by_length", None, length_help, 1)
     format_help = "json is an object, or a list of them for several systems."
     add(flags.DEFINE_enum, "format", "text", ["text", "json"], format_help)
     arguments.add_settings(DecodeConfig, show_defaults=False)
     given = arguments.parse(argv)
-    if bool(given.hypothesis) == bool(given.model_dir) or bool(given.model_dir) != bool(
-        given.source
-    ):
+    if not bool(given.model_dir) == bool(given.source) != bool(given.hypothesis):
         raise UserError("Give either --hypothesis, or --model_dir with --source.")
     if given.hypothesis and arguments.changes:
         raise UserError(f"--{arguments.changes[0][0]} needs --model_dir: a file is not searched.")
@@ -61,19 +65,37 @@ def main(argv: Sequence[str]) -> None:
         hypotheses = translator.translate(texts_by_path[0][1], **dict(arguments.changes))
         texts_by_path = [(" + ".join(given.model_dir), hypotheses)]
 
-    systems = [
-        {
-            "system": name,
-            **metrics.evaluate(x, references, metrics=chosen, bleu_tokenizer=tokenizer),
-        }
-        for name, x in texts_by_path
-    ]
+    systems = []
+    for name, lines in texts_by_path:
+        scores = metrics.evaluate(lines, references, metrics=chosen, bleu_tokenizer=tokenizer)
+        if given.by_length:
+            scores["by_length"] = metrics.bleu_by_length(
+                lines, references, width=given.by_length, bleu_tokenizer=tokenizer
+            )
+        systems.append({"system": name} | scores)
+    for metric in (x for x in _TESTED if x in chosen and len(systems) > 1):
+        baseline, *others = resample([x for _, x in texts_by_path], references, metric, tokenizer)
+        for scores, other in zip(systems[1:], others, strict=True):
+            found = over_sentences(baseline, other)
+            scores[f"{metric}_difference"] = found._asdict() | {"significant": found.significant}
+
     if given.format == "json":
         print(json.dumps(systems if len(systems) > 1 else systems[0], indent=2))
         return
     for scores in systems:
-        for line in metrics.describe_scores(scores):
+        for line in _describe(scores):
             print(f"{scores['system']}: {line}" if len(systems) > 1 else line)
+
+
+def _describe(scores: dict[str, Any]) -> Iterator[str]:
+    yield from metrics.describe_scores(scores)
+    for metric, name in _TESTED.items():
+        if found := scores.get(f"{metric}_difference"):
+            interval = "{value:+.2f} from the first (95%: {low:+.2f} to {high:+.2f}), p = {p:.3f}"
+            verdict = "a significant difference" if found["significant"] else "not significant"
+            yield f"{name} {interval.format(**found)}: {verdict}"
+    for group in scores.get("by_length", ()):
+        yield "BLEU {bleu:.2f} at {least} to {most} tokens, on {sentences}".format(**group)
 
 
 if __name__ == "__main__":

@@ -21,21 +21,28 @@ from nmt_jax.training.hosts import is_leader
 
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
-    arguments.add(flags.DEFINE_string, "workdir", None, "The run's folder.", required=True)
-    arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
-    arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
+    add_run_flags(arguments, "The run's folder.")
     cluster.add_flags(arguments)
-    arguments.add_settings(RunConfig)
     given = arguments.parse(argv)
-    config = RunConfig().update(arguments.changes)
-    if given.encoding:
-        config = config.update({"data.encoding": given.encoding})
+    config = run_config(arguments, given)
 
     cluster.join(given)
     results = train(config, given.workdir)
     for split in ("dev", "test") if is_leader() else ():
         for line in describe_scores(results.get(split, {})):
             print(f"{split}: {line}")
+
+
+def add_run_flags(arguments: Arguments, workdir_help: str) -> None:
+    arguments.add(flags.DEFINE_string, "workdir", None, workdir_help, required=True)
+    arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
+    arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
+    arguments.add_settings(RunConfig)
+
+
+def run_config(arguments: Arguments, given: flags.FlagValues) -> RunConfig:
+    config = RunConfig().update(arguments.changes)
+    return config.update({"data.encoding": given.encoding}) if given.encoding else config
 
 
 if __name__ == "__main__":

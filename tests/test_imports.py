@@ -9,6 +9,7 @@ from tests.tiny import ROOT, python
 # A module may import only from later rows, and from itself.
 LAYERS = [
     ["experiments"],
+    ["ablation"],
     ["training", "tuning"],
     ["translator", "importers"],
     ["bundle", "inference"],

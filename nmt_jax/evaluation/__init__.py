@@ -1,6 +1,7 @@
 """Scores of translations, and plots."""
 
-from nmt_jax.evaluation.metrics import evaluate
+from nmt_jax.evaluation.metrics import bleu_by_length, evaluate
 from nmt_jax.evaluation.overlap import gleu
+from nmt_jax.evaluation.significance import Difference, paired_bootstrap
 
-__all__ = ["evaluate", "gleu"]
+__all__ = ["Difference", "bleu_by_length", "evaluate", "gleu", "paired_bootstrap"]

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,26 +45,65 @@ def evaluate(
 ) -> dict[str, Any]:
     """Corpus scores from 0 to 100, by name, with "signature" for BLEU and "chrf_signature"."""
     EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
+    check_corpus(hypotheses, references)
     if unknown := set(metrics) - set(METRICS):
         raise UserError(f"Unknown metric {unknown.pop()!r}. Choose from {', '.join(METRICS)}.")
+    corpus = list(hypotheses), [list(references)]
+    scores: dict[str, Any] = {}
+    if "bleu" in metrics:
+        bleu = scorer("bleu", bleu_tokenizer)
+        scores |= {"bleu": bleu.corpus_score(*corpus).score, "signature": str(bleu.get_signature())}
+    if "chrf" in metrics:
+        chrf = scorer("chrf", bleu_tokenizer)
+        scores["chrf"] = chrf.corpus_score(*corpus).score
+        scores["chrf_signature"] = str(chrf.get_signature())
+    if "course_bleu" in metrics:
+        scores["course_bleu"] = course_bleu(hypotheses, references)
+    return scores
+
+
+def bleu_by_length(
+    hypotheses: Sequence[str],
+    references: Sequence[str],
+    *,
+    width: int = 10,
+    bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
+) -> list[dict[str, Any]]:
+    """The "bleu" of the "sentences" whose references have "least" to "most" of BLEU's tokens."""
+    check_corpus(hypotheses, references)
+    if width < 1:
+        raise UserError(f"The width of a group must be at least 1, not {width}.")
+    bleu, groups = scorer("bleu", bleu_tokenizer), defaultdict(list)
+    for hypothesis, reference in zip(hypotheses, references, strict=True):
+        length = max(1, len(bleu.tokenizer(reference).split()))
+        groups[(length - 1) // width].append((hypothesis, reference))
+    return [
+        {"least": i * width + 1, "most": (i + 1) * width, "sentences": len(pairs)}
+        | {"bleu": bleu.corpus_score([x for x, _ in pairs], [[y for _, y in pairs]]).score}
+        for i, pairs in sorted(groups.items())
+    ]
+
+
+def scorer(metric: str, bleu_tokenizer: str) -> Any:
+    """sacreBLEU's object for "bleu" or "chrf"."""
+    EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
+    if metric not in METRICS[:2]:
+        raise UserError(f"The metric must be bleu or chrf, not {metric!r}.")
+    return (
+        sacrebleu.CHRF()
+        if metric == "chrf"
+        else sacrebleu.BLEU(force=True, tokenize=bleu_tokenizer)
+    )
+
+
+def check_corpus(hypotheses: Sequence[str], references: Sequence[str]) -> None:
+    """sacreBLEU checks no shapes."""
     if isinstance(hypotheses, str) or isinstance(references, str):
         raise UserError("Give lists of sentences, not single strings.")
     if len(hypotheses) != len(references) or not len(references):
         raise UserError(
             f"Cannot score {len(hypotheses)} hypotheses against {len(references)} references."
         )
-    corpus = list(hypotheses), [list(references)]
-    scores: dict[str, Any] = {}
-    if "bleu" in metrics:
-        bleu = sacrebleu.BLEU(tokenize=bleu_tokenizer, force=True)
-        scores |= {"bleu": bleu.corpus_score(*corpus).score, "signature": str(bleu.get_signature())}
-    if "chrf" in metrics:
-        chrf = sacrebleu.CHRF()
-        scores["chrf"] = chrf.corpus_score(*corpus).score
-        scores["chrf_signature"] = str(chrf.get_signature())
-    if "course_bleu" in metrics:
-        scores["course_bleu"] = course_bleu(hypotheses, references)
-    return scores
 
 
 def describe_scores(scores: dict[str, Any]) -> list[str]:

@@ -90,9 +90,9 @@ class Reporter:
             record |= {
                 "loss": sums["loss"] / sums["count"],
                 "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
-                "gradient_norm": sums["gradient_norm"] / sums["updates"],
                 "tokens_per_second": sums["tokens"] / seconds,
             }
+            record |= {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
             if "reward" in sums:
                 record["reward"] = sums["reward"] / sums["sentences"]
             self._show(record, now)

@@ -52,8 +52,14 @@ def train(config: RunConfig, workdir: PathLike) -> dict[str, Any]:
         if results := hosts.on_leader(lambda: _open(loop, splits)):
             logger.info("This run has already finished.")
             return results
-        loop.run()
-        return hosts.on_leader(lambda: _finish(loop, splits))
+        try:
+            with explained():
+                loop.run()
+                return hosts.on_leader(lambda: _finish(loop, splits))
+        except Exception as error:
+            if hosts.is_leader():
+                folder.note_failure(error)
+            raise
 
 
 def _check_hosts_agree(loop: Loop) -> None:
@@ -77,6 +83,7 @@ def _open(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any] | None:
     if loop.reason_to_stop() and folder.results.exists():
         return json.loads(folder.results.read_bytes())
     folder.results.unlink(missing_ok=True)
+    folder.failure.unlink(missing_ok=True)
     return None
 
 

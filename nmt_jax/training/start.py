@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from nmt_jax.bundle import Bundle, find_bundle, model_for
-from nmt_jax.data import Batch, Tokenizer
+from nmt_jax.data import Batch, Tokenizer, Tokenizers
 from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
@@ -35,7 +35,7 @@ def prepare_loop(
     config: RunConfig, splits: Splits[Corpus], workdir: Workdir, started: float
 ) -> Loop:
     """The loop, ready for its next step. The workdir is only read, so a refusal keeps it."""
-    corpus = {"training": splits.train.digest, "dev": Corpus.of(splits.dev.__iter__).digest}
+    corpus = corpus_digests(splits)
     checkpoints, cache = Checkpoints(workdir.checkpoints), Cache(config.data.cache_dir)
     earlier, origin = checkpoints.latest(), None
     if earlier:
@@ -43,16 +43,8 @@ def prepare_loop(
         tokenizers = earlier.record.tokenizers
     elif workdir.results.exists():
         raise UserError(f"{workdir.path} has results but no checkpoint. Give a new folder.")
-    elif config.train.init_from:
-        origin = _load_origin(config.train.init_from, workdir)
-        if not origin.config.model.clipping:
-            _check_clipping(config)
-        config = _with_network(config, origin.config.model, origin.tokenizers.kind)
-        tokenizers = origin.tokenizers
     else:
-        _check_clipping(config)
-        tokenizers = learn_tokenizers(splits.train, config.tokenizer, cache)
-        logger.info("%s", tokenizers.describe(config.tokenizer.vocab_size))
+        config, tokenizers, origin = first_start(config, splits, workdir)
 
     settings = config.train
     batches = Batches(
@@ -89,6 +81,27 @@ def prepare_loop(
     )
 
 
+def corpus_digests(splits: Splits[Corpus]) -> dict[str, str]:
+    """Of the pairs that decide a run's result."""
+    return {"training": splits.train.digest, "dev": Corpus.of(splits.dev.__iter__).digest}
+
+
+def first_start(
+    config: RunConfig, splits: Splits[Corpus], workdir: Workdir
+) -> tuple[RunConfig, Tokenizers, Bundle | None]:
+    """A new run's settings and tokenizers, and the model that it starts from, if any."""
+    origin = _load_origin(config.train.init_from, workdir) if config.train.init_from else None
+    has_bound = origin and origin.config.model.clipping
+    if config.model.clipping and not (config.has_horizon or has_bound):
+        raise UserError(f"--model.clipping tightens over the run, so it needs {HORIZON_FLAGS}.")
+    if origin:
+        tokenizers = origin.tokenizers
+        return _with_network(config, origin.config.model, tokenizers.kind), tokenizers, origin
+    tokenizers = learn_tokenizers(splits.train, config.tokenizer, Cache(config.data.cache_dir))
+    logger.info("%s", tokenizers.describe(config.tokenizer.vocab_size))
+    return config, tokenizers, None
+
+
 def _make_update(
     config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, optimizer: Optimizer
 ) -> tuple[Prepare, DataParallel]:
@@ -108,11 +121,6 @@ def _make_update(
         return objective.reward(batch, sample(variables, batch, step))
 
     return sample_and_reward, strategy
-
-
-def _check_clipping(config: RunConfig) -> None:
-    if config.model.clipping and not config.has_horizon:
-        raise UserError(f"--model.clipping tightens over the run, so it needs {HORIZON_FLAGS}.")
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:

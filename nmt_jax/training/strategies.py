@@ -1,6 +1,7 @@
 """How an update is spread over devices. Nothing else in training knows how many there are."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from nmt_jax.training.objectives import Objective, Totals
 from nmt_jax.training.optimizers import Optimizer, TrainState
 
 _AXIS = "devices"
+LAYER_NORM = "gradient_norm/"  # Starts the name of each layer's metric.
 
 
 class DataParallel:
@@ -66,13 +68,13 @@ class DataParallel:
         Returns a function of the variables, a batch and the step, whose results are on the host.
         """
         mapped = jax.pmap(
-            lambda variables, batch, rows, step: function(variables, batch, self._key(step), rows),
+            lambda variables, batch, rows, seeds: function(variables, batch, _key(seeds), rows),
             in_axes=(None, 0, 0, None),
             devices=self._devices,
         )
 
         def run(variables: Variables, batch: PyTree, step: int) -> PyTree:
-            parts = mapped(variables, *_divide(batch, len(self._local)), np.int32(step))
+            parts = mapped(variables, *_divide(batch, len(self._local)), self._seeds(step))
             return jax.tree.map(lambda x: np.concatenate(x)[: _rows(batch)], jax.device_get(parts))
 
         return run
@@ -82,7 +84,7 @@ class DataParallel:
     ) -> tuple[TrainState, dict[str, Array]]:
         """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
         parts = _divide(batch, len(self._local), self._micro_batches)
-        gradient, totals = self._gradient(state.variables, *parts, np.int32(step))
+        gradient, totals = self._gradient(state.variables, *parts, self._seeds(step))
         if jax.process_count() > 1:
             # One program for all hosts. Compiled apart, their roundings and weights could drift.
             mesh, spec = self._mesh, self._replicated.spec
@@ -91,13 +93,14 @@ class DataParallel:
         sums = {"loss": totals.loss, "count": totals.count, "gradient_norm": norm}
         return state, totals.metrics | sums
 
-    def _key(self, step: Array) -> Array:
-        return jax.random.fold_in(jax.random.key(self._seed), step)
+    def _seeds(self, step: int) -> np.ndarray:
+        """An argument, not a constant, so that runs with other seeds share the compilation."""
+        return np.array([self._seed, step], np.int32)
 
     def _mean_gradient(
-        self, variables: Variables, batch: PyTree, rows: Int[Array, "micro batch"], step: Array
+        self, variables: Variables, batch: PyTree, rows: Int[Array, "micro batch"], seeds: Array
     ) -> tuple[PyTree, Totals]:
-        key = self._key(step)
+        key = _key(seeds)
 
         def loss(params: PyTree, batch: PyTree, rows: Array) -> tuple[Array, Totals]:
             totals = self._objective({**variables, "params": params}, batch, key, rows)
@@ -115,7 +118,21 @@ class DataParallel:
                 lambda total, part: (optax.tree.add(total, sums(part)), None), zeros, (batch, rows)
             )
         gradient, totals = jax.lax.psum(total, _AXIS)
-        return optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient), totals
+        gradient = optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient)
+        return gradient, totals.replace(metrics=totals.metrics | _layer_norms(gradient))
+
+
+def _key(seeds: Int[Array, " 2"]) -> Array:
+    return jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
+
+
+def _layer_norms(gradient: PyTree) -> dict[str, Array]:
+    return {
+        f"{LAYER_NORM}{stack}/{name}": optax.tree.norm(layer)
+        for stack in ("encoder", "decoder")
+        for name, layer in gradient.get(stack, {}).items()
+        if re.fullmatch(r"layer_\d+", name)
+    }
 
 
 def _rows(batch: PyTree) -> int:

@@ -28,20 +28,24 @@ class DevScores(NamedTuple):
         return [self.bleu, -self.nll] if best_by == "bleu" else [-self.nll]
 
 
-def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
-    """`greedy` output costs a fraction of the model's own search."""
+def mean_nll(bundle: Bundle, pairs: Sequence[Pair]) -> float:
+    """Per target token, counting EOS."""
     tokenizers, config = bundle.tokenizers, bundle.config
     source_ids = [tokenizers.source.encode(pair.source)[:MAX_TOKENS] for pair in pairs]
     target_ids = [tokenizers.target.encode(pair.target)[:MAX_TOKENS] for pair in pairs]
     inference = Inference([bundle.model], [bundle.variables], never_output=())
     log_probs = inference.score(source_ids, target_ids, config.decode.batch_size)
-    nll = -float(log_probs.sum()) / sum(len(ids) + 1 for ids in target_ids)
-    if not math.isfinite(nll):
+    return -float(log_probs.sum()) / sum(len(ids) + 1 for ids in target_ids)
+
+
+def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
+    """`greedy` output costs a fraction of the model's own search."""
+    if not math.isfinite(nll := mean_nll(bundle, pairs)):
         raise UserError("Training diverged: lower --schedule.learning_rate, in a new workdir.")
 
     sources, references = zip(*pairs, strict=True)
     search = {"beam_size": 1, "temperature": None} if greedy else {}
     hypotheses = Translator(bundle).translate(sources, **search)
-    tokenizer = config.evaluation.bleu_tokenizer
+    tokenizer = bundle.config.evaluation.bleu_tokenizer
     scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
     return DevScores(nll, scores["bleu"])

@@ -15,7 +15,7 @@ from nmt_jax.files import PathLike, contents, local_path, write_lines
 from nmt_jax.registry import user_modules
 from nmt_jax.training.config import RunConfig
 
-_LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a scheduler may create these before we start.
+LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a scheduler may create these before we start.
 _HEADER = "# The settings of an nmt_jax run. Pass this file to --flagfile to repeat it."
 
 
@@ -30,6 +30,7 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.results = self.path / "results.json"
+        self.failure = self.path / "failure.log"
 
     def text(self, split: str, side: str) -> Path:
         """The "source", "reference" or "hypothesis" lines of "dev" or "test"."""
@@ -37,7 +38,7 @@ class Workdir:
 
     def check_is_ours(self) -> None:
         """Refuses a folder that holds anything but a run."""
-        found = [path for path in contents(self.path) if path.suffix not in _LOG_SUFFIXES]
+        found = [path for path in contents(self.path) if path.suffix not in LOG_SUFFIXES]
         has_our_flags = self.flags.is_file() and self.flags.read_bytes().startswith(
             _HEADER.encode()
         )
@@ -69,6 +70,13 @@ class Workdir:
             if not path.exists() or path.read_bytes() != "\n".join([*lines, ""]).encode():
                 self.results.unlink(missing_ok=True)
                 write_lines(path, lines)
+
+    def note_failure(self, error: Exception) -> None:
+        """Leaves the cause for whoever collects the results, if the disk can take it."""
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        with contextlib.suppress(OSError):
+            self.path.mkdir(exist_ok=True)
+            write_lines(self.failure, [cause])
 
     def write_results(self, results: dict[str, Any]) -> None:
         write_lines(self.results, [json.dumps(results, indent=2)])

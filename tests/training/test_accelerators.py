@@ -31,7 +31,7 @@ def traced_step(architecture):
     parts = _divide(BATCH, jax.local_device_count(), 2)
     state = jax.eval_shape(OPTIMIZER.init, variables)
     return (
-        jax.jit(strategy._gradient).trace(variables, *parts, np.int32(0)),
+        jax.jit(strategy._gradient).trace(variables, *parts, strategy._seeds(0)),
         strategy._update.trace(state, variables["params"], np.float32(1), np.bool_(False)),
     )
 

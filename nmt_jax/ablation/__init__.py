@@ -1,0 +1,5 @@
+"""Grids of runs over several seeds, and their report."""
+
+from nmt_jax.ablation.study import Study, ablate
+
+__all__ = ["Study", "ablate"]

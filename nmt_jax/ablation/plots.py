@@ -1,0 +1,104 @@
+"""A study's three pictures. A band spans the seeds, from the lowest to the highest."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nmt_jax.ablation.grid import label_of
+from nmt_jax.ablation.outcomes import Outcome
+from nmt_jax.evaluation.plots import new_figure, save_figure
+from nmt_jax.training.strategies import LAYER_NORM
+
+_AS_TEXT = {"parse_math": False, "usetex": False}  # A dollar sign is not a formula.
+_LINES = "-", "--", ":", "-."
+
+Series = list[tuple[str, dict[str, str], Sequence[Outcome]]]  # A label, a style and the runs.
+
+
+def draw_plots(report: dict[str, Any], outcomes: Sequence[Sequence[Outcome]], folder: Path) -> None:
+    values = [cell["values"] for cell in report["cells"]]
+    last = list(values[0])[-1]
+    columns = len({x[last] for x in values})
+    series: dict[Path, Any] = {}  # Cells that share their runs are drawn once.
+    for i, runs in enumerate(outcomes):
+        style = {"color": f"C{i % columns}", "linestyle": _LINES[i // columns % len(_LINES)]}
+        series.setdefault(runs[0].run.path, (label_of(values[i]), style, runs))
+    _learning_curves(list(series.values()), folder / "learning_curves.png")
+    _gradient_norms(list(series.values()), folder / "gradient_norms.png")
+    _scores(report, last, folder / "scores.png")
+
+
+def _learning_curves(series: Series, path: Path) -> None:
+    figure = new_figure(10, 3.8 + 0.1 * len(series))
+    panels = figure.subplots(1, 2, sharex=True)
+    for axes, name in zip(panels, ("train_perplexity", "dev_bleu"), strict=True):
+        for label, style, runs in series:
+            points = [(x["step"], x[name]) for run in runs for x in run.metrics if name in x]
+            _band(axes, points, label=label, marker="." if name == "dev_bleu" else "", **style)
+    panels[0].set(xlabel="step", ylabel="training perplexity", yscale="log")
+    panels[1].set(xlabel="step", ylabel="dev BLEU during training")
+    _finish(figure, path)
+
+
+def _gradient_norms(series: Series, path: Path) -> None:
+    """The median over the first tenth of a run, where vanishing shows, and over the last."""
+    figure = new_figure(10, 6 + 0.1 * len(series))
+    panels = figure.subplots(2, 2, sharex="col", sharey=True)
+    for (row, when), (column, stack) in itertools.product(
+        enumerate(("first", "last")), enumerate(("encoder", "decoder"))
+    ):
+        axes, prefix = panels[row, column], f"{LAYER_NORM}{stack}/layer_"
+        for label, style, runs in series:
+            points = []
+            for run in runs:
+                lines = [x for x in run.metrics if f"{prefix}1" in x]
+                lines = (lines[::-1] if row else lines)[: 1 + len(lines) // 10]
+                for name in (x for line in lines[:1] for x in line if x.startswith(prefix)):
+                    points += [
+                        (int(name.removeprefix(prefix)), np.median([x[name] for x in lines]))
+                    ]
+            _band(axes, points, label=label, marker=".", **style)
+        axes.set(title=f"{stack}, {when} tenth of training", yscale="log")
+        axes.set(xlabel="layer" if row else "", ylabel="" if column else "gradient norm")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    _finish(figure, path)
+
+
+def _scores(report: dict[str, Any], varied: str, path: Path) -> None:
+    """BLEU against the last varied setting, with a line for each combination of the others."""
+    places = list(dict.fromkeys(cell["values"][varied] for cell in report["cells"]))
+    lines = defaultdict(list)
+    for cell in report["cells"]:
+        others = label_of({name: x for name, x in cell["values"].items() if name != varied})
+        place = places.index(cell["values"][varied])
+        lines[others] += [(place, run["bleu"]) for run in cell["runs"] if "bleu" in run]
+    figure = new_figure(6.5, 4 + 0.1 * len(lines))
+    axes = figure.subplots()
+    for i, (label, points) in enumerate(lines.items()):
+        _band(axes, points, label=label or "mean", color=f"C{i}")
+        axes.plot([x for x, _ in points], [y for _, y in points], ".", color=f"C{i}")
+    axes.set_xticks(range(len(places)), [x or "unset" for x in places], **_AS_TEXT)
+    axes.set(xlabel=varied, ylabel=f"{report['split']} BLEU of each seed")
+    _finish(figure, path)
+
+
+def _band(axes: Any, points: Iterable[tuple[float, Any]], **style: Any) -> None:
+    seeds = defaultdict(list)
+    for x, y in sorted(points):
+        seeds[x].append(min(y, 1e12))  # A logarithmic axis overflows on a diverged run.
+    means, lows, highs = ([f(ys) for ys in seeds.values()] for f in (np.mean, min, max))
+    axes.plot(list(seeds), means, linewidth=1.3, **style)
+    axes.fill_between(list(seeds), lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    axes.grid(alpha=0.3)
+
+
+def _finish(figure: Any, path: Path) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    legend = figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
+    for text in legend.get_texts():
+        text.set(**_AS_TEXT)
+    save_figure(figure, path)

@@ -1,0 +1,106 @@
+"""From each run's outcome to means, deviations and differences."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from nmt_jax.ablation.grid import Cell
+from nmt_jax.ablation.outcomes import Outcome
+from nmt_jax.evaluation import evaluate
+from nmt_jax.evaluation.significance import Resampled, over_seeds_and_sentences, resample
+
+SCORES = "bleu", "chrf"
+FIGURES = "parameters", "tokens_per_second", "perplexity", *SCORES
+
+_BySeed = dict[int, Resampled]
+
+
+def make_report(
+    cells: Sequence[Cell], outcomes: Sequence[Sequence[Outcome]], split: str, notes: Sequence[str]
+) -> dict[str, Any]:
+    """Each cell is compared with the baseline. In a grid, also with its `matched` cell: the one
+    that differs from it only by having the baseline's value of the first varied setting."""
+    references = [pair.target for pair in getattr(cells[0].splits, split)]
+    tokenizer = cells[0].config.evaluation.bleu_tokenizer
+    scores = [
+        {metric: _resampled(runs, references, metric, tokenizer) for metric in SCORES}
+        for runs in outcomes
+    ]
+
+    def against(baseline: int, i: int) -> dict[str, Any] | None:
+        paired = cells[baseline].training == cells[i].training
+        both = scores[baseline], scores[i]
+        differences = {x: _difference(both[0][x], both[1][x], paired) for x in SCORES}
+        return None if i == baseline else differences
+
+    first_setting, rows = next(iter(cells[0].values)), []
+    stride = sum(cell.values[first_setting] == cells[0].values[first_setting] for cell in cells)
+    for i, cell in enumerate(cells):
+        runs = [_describe(outcome, scores[i]) for outcome in outcomes[i]]
+        scored = [run for run in runs if "bleu" in run]
+        row: dict[str, Any] = {"values": cell.values, "seeds": len(scored)}
+        row |= {name: _spread([run[name] for run in scored]) for name in FIGURES}
+        rows.append(row | {"difference": against(0, i), "matched": against(i % stride, i)})
+        rows[-1]["runs"] = runs
+
+    signatures = evaluate([""], [""], bleu_tokenizer=tokenizer)
+    return {
+        "split": split,
+        "sentences": len(references),
+        "signature": signatures["signature"],
+        "chrf_signature": signatures["chrf_signature"],
+        "cells": rows,
+        "notes": [*notes, *_warnings(cells, outcomes)],
+    }
+
+
+def _resampled(
+    runs: Sequence[Outcome], references: Sequence[str], metric: str, tokenizer: str
+) -> _BySeed:
+    outputs = {run.seed: run.hypotheses for run in runs if run.hypotheses is not None}
+    scores = resample(list(outputs.values()), references, metric, tokenizer) if outputs else []
+    return dict(zip(outputs, scores, strict=True))
+
+
+def _describe(outcome: Outcome, scores: dict[str, _BySeed]) -> dict[str, Any]:
+    run = {"seed": outcome.seed, "status": outcome.status, "reason": outcome.reason}
+    run["workdir"] = "/".join(outcome.run.path.parts[-3:])
+    own = {name: float(x[outcome.seed][0]) for name, x in scores.items() if outcome.seed in x}
+    return run | outcome.figures | own
+
+
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
+    return {
+        "mean": statistics.mean(values) if values else None,
+        "sd": statistics.stdev(values) if len(values) > 1 else None,
+    }
+
+
+def _difference(baseline: _BySeed, system: _BySeed, paired: bool) -> dict[str, Any] | None:
+    if paired:
+        shared = [seed for seed in baseline if seed in system]
+        baseline, system = ({seed: x[seed] for seed in shared} for x in (baseline, system))
+    if not (baseline and system):
+        return None
+    before, after = list(baseline.values()), list(system.values())
+    if min(len(before), len(after)) == 1:  # One seed says nothing of how seeds vary.
+        value = statistics.mean(x[0] for x in after) - statistics.mean(x[0] for x in before)
+        return {"value": float(value), "low": None, "high": None, "p": None, "significant": False}
+    found = over_seeds_and_sentences(before, after, paired=paired)
+    return found._asdict() | {"significant": found.significant}
+
+
+def _warnings(cells: Sequence[Cell], outcomes: Sequence[Sequence[Outcome]]) -> list[str]:
+    notes = []
+    for cell, runs in zip(cells, outcomes, strict=True):
+        for run in (x for x in runs if x.status != "finished"):
+            verb = "is unfinished" if run.status == "unfinished" else run.status
+            effect = "is not in the means" if run.hypotheses is None else "its best model counts"
+            notes.append(
+                f"{cell.label}: seed {run.seed} {verb}, and {effect}. {run.reason}".strip()
+            )
+    if any(sum(run.hypotheses is not None for run in runs) == 1 for runs in outcomes):
+        notes.append("A deviation or an interval needs at least two seeds.")
+    if any(x.startswith(("tokenizer.", "data.", "train.init_from")) for x in cells[0].values):
+        notes.append("Perplexity and speed count tokens: compare them within one tokenizer only.")
+    return notes

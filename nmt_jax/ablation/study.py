@@ -1,0 +1,184 @@
+"""A study's folder: which run lives where, and training the ones that are missing."""
+
+import json
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+from nmt_jax.ablation.grid import Cell, idle_flags, make_cells
+from nmt_jax.ablation.outcomes import outcome_of
+from nmt_jax.ablation.plots import draw_plots
+from nmt_jax.ablation.report import make_report
+from nmt_jax.ablation.tables import write_tables
+from nmt_jax.config import as_text
+from nmt_jax.data.cache import Cache
+from nmt_jax.data.encoding import encode_corpus
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike, contents, local_path, new_folder, write_lines
+from nmt_jax.registry import user_modules
+from nmt_jax.training import RunConfig, train
+from nmt_jax.training.start import first_start
+from nmt_jax.training.workdir import LOG_SUFFIXES, Workdir
+
+logger = logging.getLogger(__name__)
+
+_IDENTITY = "cell.json"
+_DATA_SUFFIXES = (*LOG_SUFFIXES, ".sh", ".txt")  # Such as the saved output of a dry run.
+
+
+class Study:
+    """A grid of runs in `workdir`. Making one checks every cell and prepares the shared data.
+
+    Args:
+        vary: Dotted names with their values. The first value of each is the baseline's.
+        seeds: Runs of each cell, with seeds from `config.train.seed` up.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        workdir: PathLike,
+        vary: Mapping[str, Sequence[Any]],
+        *,
+        seeds: int = 3,
+    ) -> None:
+        self._path = local_path(workdir).absolute()
+        others = [x for x in contents(self._path) if x.suffix not in _DATA_SUFFIXES]
+        if others and not any(self._path.glob(f"runs/*/{_IDENTITY}")):
+            raise UserError(f"{self._path} holds {others[0].name} and no study. Give a new folder.")
+        self._cells = make_cells(config, vary, seeds)
+        self._seeds = range(config.train.seed, config.train.seed + seeds)
+        self._notes = idle_flags(self._cells)
+        for note in self._notes:
+            logger.warning("%s", note)
+        self._check_references("dev")
+        prepared = []
+        for cell in self._cells:
+            if cell.training not in prepared:
+                self._prepare(cell)
+                prepared.append(cell.training)
+        self._folders = self._claim_folders()
+
+    def commands(self) -> list[str]:
+        """A shell command for each run that has not finished. They can run in any order."""
+        start = [sys.executable, "-m", "experiments.train"]
+        start += [f"--import={module}" for module in user_modules()]
+        defaults, lines = RunConfig().flatten(), []
+        for config, run in self._missing():
+            changed = [(n, x) for n, x in config.flatten().items() if x != defaults[n]]
+            flags = [f"--{name}={as_text(value)}" for name, value in changed]
+            lines.append(shlex.join([*start, f"--workdir={run.path}", *flags]))
+        return lines
+
+    def train(self) -> None:
+        """Trains or resumes each run that has not finished. One that fails stops no other."""
+        missing = list(self._missing())
+        for number, (config, run) in enumerate(missing, start=1):
+            logger.info("Run %d of %d: %s", number, len(missing), run.path)
+            try:
+                train(config, run.path)
+            except Exception as error:
+                logger.warning("This run failed. %s", error)
+                run.note_failure(error)
+            if any(later.path.parent != run.path.parent for _, later in missing[number:][:1]):
+                jax.clear_caches()  # Only seeds of one cell share their programs.
+
+    def report(self, *, split: str = "dev") -> dict[str, Any]:
+        """Scores the finished runs, writes tables and plots, and returns `report.json`."""
+        self._check_references(split)
+        outcomes = [
+            [outcome_of(cell, seed, _run(folder, seed), split) for seed in self._seeds]
+            for cell, folder in zip(self._cells, self._folders, strict=True)
+        ]
+        report = make_report(self._cells, outcomes, split, self._notes)
+        folder = self._path / "test" if split == "test" else self._path
+        folder.mkdir(exist_ok=True)
+        write_tables(report, folder)
+        draw_plots(report, outcomes, folder)
+        return report
+
+    def _check_references(self, split: str) -> None:
+        if split not in ("dev", "test"):
+            raise UserError(f"The split must be dev or test, not {split!r}.")
+        first, *others = ([x.target for x in getattr(cell.splits, split)] for cell in self._cells)
+        if any(references != first for references in others):
+            raise UserError(
+                f"The cells have different {split} references, so their scores cannot be compared. "
+                f"Give them one set, with --data.{split}_source and --data.{split}_target."
+            )
+
+    def _prepare(self, cell: Cell) -> None:
+        data = cell.config.data
+        try:
+            _, tokenizers, _ = first_start(cell.config, cell.splits, Workdir(self._path / "runs"))
+            encode_corpus(cell.splits.train, tokenizers, data.max_length, Cache(data.cache_dir))
+        except UserError as error:
+            raise UserError(f"In the cell {cell.label}: {error}") from None
+
+    def _claim_folders(self) -> list[Path]:
+        """Runs are found by what was trained, so a grid can grow or change its order."""
+        runs, defaults = self._path / "runs", RunConfig().flatten()
+        runs.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(runs / ".lock"):
+            known = {x.parent: _read_identity(x) for x in sorted(runs.glob(f"[!.]*/{_IDENTITY}"))}
+
+            def folder_of(cell: Cell) -> Path:
+                for folder, identity in known.items():
+                    # A setting that is newer than the folder had its default's behaviour.
+                    if defaults | identity == defaults | cell.training:
+                        return folder
+                folder = _unused_name(runs, cell)
+                with new_folder(folder) as place:
+                    write_lines(place / _IDENTITY, [json.dumps(cell.training, indent=2)])
+                known[folder] = cell.training
+                return folder
+
+            return [folder_of(cell) for cell in self._cells]
+
+    def _missing(self) -> Iterator[tuple[RunConfig, Workdir]]:
+        for folder in dict.fromkeys(self._folders):
+            config = self._cells[self._folders.index(folder)].config
+            for seed in self._seeds:
+                if not (run := _run(folder, seed)).results.exists():
+                    yield config.update({"train.seed": seed}), run
+
+
+def ablate(
+    config: RunConfig,
+    workdir: PathLike,
+    vary: Mapping[str, Sequence[Any]],
+    *,
+    seeds: int = 3,
+    split: str = "dev",
+) -> dict[str, Any]:
+    """Trains what a `Study` lacks, and returns its report on "dev" or "test"."""
+    study = Study(config, workdir, vary, seeds=seeds)
+    study._check_references(split)
+    study.train()
+    return study.report(split=split)
+
+
+def _run(folder: Path, seed: int) -> Workdir:
+    return Workdir(folder / f"seed-{seed}")
+
+
+def _read_identity(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Move its folder out of the study.") from None
+
+
+def _unused_name(runs: Path, cell: Cell) -> Path:
+    trained = [(n, x) for n, x in cell.values.items() if not n.startswith("decode.")]
+    name = ",".join(f"{n.rpartition('.')[2]}={x.rpartition('/')[2]}" for n, x in trained)
+    name = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:120] or "base"
+    candidates = (runs / (f"{name}-{n}" if n > 1 else name) for n in range(1, sys.maxsize))
+    return next(path for path in candidates if not path.exists())

@@ -1,0 +1,101 @@
+"""Whether systems differ by more than their sentences, or their seeds, would explain.
+
+Both tests resample sentences in pairs (Koehn 2004): every system is scored on the same draws.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from nmt_jax.evaluation.metrics import EvaluationConfig, check_corpus, scorer
+
+CONFIDENCE, RESAMPLES = 0.95, 1000
+
+Resampled = Float[np.ndarray, " 1+resamples"]
+"""A system's score on the corpus itself, and then on each draw of its sentences."""
+
+
+class Difference(NamedTuple):
+    """A system's score less the baseline's, its 95% interval, and the two-sided p-value."""
+
+    value: float
+    low: float
+    high: float
+    p: float
+
+    @property
+    def significant(self) -> bool:
+        return not self.low <= 0 <= self.high
+
+
+def resample(
+    systems: Sequence[Sequence[str]], references: Sequence[str], metric: str, bleu_tokenizer: str
+) -> list[Resampled]:
+    """The "bleu" or "chrf" of each system. The draws depend on the number of sentences alone."""
+    # sacreBLEU has no public way to the counts of each sentence. A test pins these two.
+    measure: Any = scorer(metric, bleu_tokenizer)
+    counts = []
+    for hypotheses in systems:
+        check_corpus(hypotheses, references)
+        counts.append(measure._extract_corpus_statistics(list(hypotheses), [list(references)]))
+    by_sentence = np.array(counts, float).swapaxes(1, 2)
+    rng, size, scores = np.random.default_rng(0), len(references), []
+    for draw in range(1 + RESAMPLES):
+        times = np.bincount(rng.integers(size, size=size), minlength=size) if draw else [1] * size
+        sums = np.einsum("sci,i->sc", by_sentence, np.asarray(times, float)).astype(int).tolist()
+        scores.append([measure._compute_score_from_stats(x).score for x in sums])
+    return list(np.transpose(scores))
+
+
+def paired_bootstrap(
+    baseline: Sequence[str],
+    hypotheses: Sequence[str],
+    references: Sequence[str],
+    *,
+    metric: str = "bleu",
+    bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
+) -> Difference:
+    """Compares two outputs. It says nothing of how other seeds would have done."""
+    return over_sentences(*resample([baseline, hypotheses], references, metric, bleu_tokenizer))
+
+
+def over_sentences(baseline: Resampled, system: Resampled) -> Difference:
+    """p is the share of draws that stray from the difference by as much as it strays from 0."""
+    differences = system - baseline
+    value = float(differences[0])
+    strays = np.sort(np.append(np.abs(differences[1:] - value), np.inf))  # Inf makes p above 0.
+    margin = float(strays[math.floor(CONFIDENCE * len(strays))])
+    return Difference(value, value - margin, value + margin, float(np.mean(strays >= abs(value))))
+
+
+def over_seeds_and_sentences(
+    baseline: Sequence[Resampled], system: Sequence[Resampled], *, paired: bool = False
+) -> Difference:
+    """Compares the means of two or more seeds each, by Welch's t with a term for the sentences.
+
+    `paired` says that the two lists come from the same trained models, in order. A bootstrap over
+    seeds would not do: with three of them, its intervals are far too narrow.
+    """
+    from scipy import stats
+
+    groups = [np.subtract(system, baseline)] if paired else [-np.array(baseline), np.array(system)]
+    differences = sum(group.mean(axis=0) for group in groups)
+    of_seeds = [group[:, 0].var(ddof=1) / len(group) for group in groups]
+    # The luck of one seed on one sentence is in both kinds of variance, and must count once.
+    in_both = sum(x[:, 1:].var(axis=1).sum() / len(x) ** 2 for x in map(_own_luck, groups))
+    variance = sum(of_seeds) + max(0, differences[1:].var() - in_both)
+    value = float(differences[0])
+    if variance == 0:
+        return Difference(value, value, value, float(value == 0))
+    doubt = sum(x**2 / (len(group) - 1) for x, group in zip(of_seeds, groups, strict=True))
+    t = stats.t(min(variance**2 / doubt, 1e9) if doubt else 1e9, scale=variance**0.5)
+    margin = float(t.isf((1 - CONFIDENCE) / 2))
+    return Difference(value, value - margin, value + margin, float(2 * t.sf(abs(value))))
+
+
+def _own_luck(group: Float[np.ndarray, "seeds draws"]) -> Float[np.ndarray, "seeds draws"]:
+    """Each seed's scores less the group's, scaled so that their variance is unbiased."""
+    return (group - group.mean(axis=0)) * (len(group) / (len(group) - 1)) ** 0.5

@@ -1,0 +1,193 @@
+import csv
+import io
+import json
+import shlex
+import shutil
+import statistics
+
+import pytest
+
+from experiments import ablate as command
+from experiments import train as train_command
+from nmt_jax import UserError
+from nmt_jax.ablation import Study, ablate
+from nmt_jax.ablation.grid import idle_flags, make_cells
+from nmt_jax.ablation.tables import as_csv, as_latex, as_markdown
+from nmt_jax.config import as_text
+from nmt_jax.training.history import History, read_metrics
+from tests.tiny import ROOT, tiny_run, write_corpus
+from tests.training.watching import snapshot
+
+RATES = {"schedule.learning_rate": [0.01, 0.1]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def keep_compilations():
+    """These runs share their programs, and need no curves of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax.clear_caches", lambda: None)
+        patch.setattr(f"{History.__module__}.plot_learning_curve", lambda *arguments: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    config = tiny_run(folder, {"schedule.warmup_steps": 0})
+    return config, folder / "study", ablate(config, folder / "study", RATES, seeds=2)
+
+
+@pytest.fixture
+def copy(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("nmt_jax.ablation.study.draw_plots", lambda *arguments: None)
+    return finished[0], shutil.copytree(finished[1], tmp_path / "moved")
+
+
+def flags_of(config, workdir):
+    return [f"--workdir={workdir}", *(f"--{n}={as_text(x)}" for n, x in config.flatten().items())]
+
+
+def test_the_report_is_of_the_runs(finished):
+    _, folder, report = finished
+    assert report == json.loads((folder / "report.json").read_text()) and not report["notes"]
+    baseline, other = report["cells"]
+    runs = [folder / run["workdir"] for run in other["runs"]]
+    results = [json.loads((run / "results.json").read_text()) for run in runs]
+    chrf = [x["dev"]["chrf"] for x in results]
+    assert other["chrf"] == {"mean": statistics.mean(chrf), "sd": statistics.stdev(chrf)}
+    assert other["difference"]["chrf"]["value"] == pytest.approx(
+        other["chrf"]["mean"] - baseline["chrf"]["mean"]
+    )
+    last = [read_metrics(run / "metrics.jsonl")[-1] for run in runs]
+    assert [x["perplexity"] for x in other["runs"]] == [x["dev_perplexity"] for x in last]
+    assert last[0]["loss"] != last[1]["loss"] and not any("test" in x for x in results)
+    layers = [last[0][f"gradient_norm/{stack}/layer_1"] for stack in ("encoder", "decoder")]
+    assert 0 < sum(x**2 for x in layers) < last[0]["gradient_norm"] ** 2
+    assert len(list(folder.glob("report.*"))) == 4 and len(list(folder.glob("*.png"))) == 3
+
+
+def test_a_larger_grid_in_another_order_adds_only_what_is_missing(copy):
+    config, folder = copy
+    before = snapshot(folder / "runs")
+    vary = {"model.residual": [True, False], "schedule.learning_rate": ["1e-1", 0.01]}
+    study = Study(config, folder, vary, seeds=3)
+    assert ["seed-2" in line for line in study.commands()] == [True, True]
+    train_command.main(shlex.split(study.commands()[0])[3:])
+    report = study.report()
+    assert [cell["seeds"] for cell in report["cells"]] == [3, 2, 3, 2]
+    assert "residual connections start at layer 3" in report["notes"][0]
+    assert "seed 2 is unfinished, and is not in the means" in report["notes"][2]
+    assert report["cells"][3]["matched"]["chrf"]["p"] == 1 and len(study.commands()) == 1
+    assert before.items() <= snapshot(folder / "runs").items()
+
+
+def test_other_settings_or_other_pairs_are_other_runs(copy, tmp_path):
+    config, folder = copy
+    assert not Study(config.update(write_corpus(tmp_path)), folder, RATES, seeds=2).commands()
+    for change in (write_corpus(tmp_path, size=41), {"train.max_steps": 7}):
+        assert len(Study(config.update(change), folder, RATES, seeds=2).commands()) == 4
+
+
+def test_a_decoding_flag_trains_nothing_and_test_is_read_on_request(copy, monkeypatch):
+    config, folder = copy
+    monkeypatch.setattr("nmt_jax.ablation.study.train", None)
+    vary = {"decode.max_length_ratio": [2, 5], "decode.length_penalty": [0, 1]}
+    report = ablate(config, folder, vary, seeds=2)
+    assert [cell["seeds"] for cell in report["cells"]] == [2] * 4 and len(report["notes"]) == 2
+    assert report["cells"][0]["chrf"] != report["cells"][2]["chrf"]
+    assert not list(folder.glob("runs/*/*.test.*"))
+    on_test = ablate(config, folder, RATES, seeds=2, split="test")
+    assert on_test["cells"][0]["perplexity"] != report["cells"][0]["perplexity"]
+    assert json.loads((folder / "report.json").read_text()) == report
+    assert "4 test sentences" in (folder / "test" / "report.md").read_text()
+
+
+def test_failed_and_diverged_runs_are_shown_and_stop_no_other(copy, capsys):
+    config, folder = copy
+    flags = [*flags_of(config, folder), "--seeds=1", "--vary=schedule.learning_rate=1e38,30,0.01"]
+    with pytest.raises(SystemExit, match="1"):
+        command.main(flags)
+    _, _, failed, diverged, fine, *notes = capsys.readouterr().out.splitlines()
+    assert "| 0 (1 failed) |" in failed and "| 1 (1 diverged) |" in diverged and "| 1 |" in fine
+    assert "seed 0 failed, and is not in the means. Training diverged" in notes[3]
+    assert "seed 0 diverged, and its best model counts" in notes[4]
+
+    command.main([*flags, "--dry_run"])  # A run that fails elsewhere is reported too.
+    (line,), (failure,) = capsys.readouterr().out.splitlines(), folder.glob("runs/*/*/failure.log")
+    failure.unlink()
+    with pytest.raises(UserError, match="diverged"):
+        train_command.main(shlex.split(line)[3:])
+    with pytest.raises(SystemExit, match="1"):
+        command.main([*flags, "--report_only"])
+    assert failed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ("model.layer=1,2", "Did you mean model.layers"),
+        ("model.layers=1,0", "cell model.layers=0: model.layers must be at least 1"),
+        ("model.architecture=gnmt,rnn", "Unknown architecture 'rnn'"),
+        ("data.max_length=50,1", "No training pair is left"),
+        ("tokenizer.vocab_size=600,5", "cell tokenizer.vocab_size=5"),
+        ("data.dev_tsv={0}/dev.tsv,{0}/test.tsv", "different dev references"),
+        ("train.seed=1,2", "give a number of seeds"),
+        ("model.layers=2,2", "repeat"),
+        ("model.layers", "should read FLAG=a,b"),
+        ("train.max_steps=" + ",".join(map(str, range(1, 400))), "from 1 to 1000, not 1197"),
+    ],
+    ids=lambda x: x[:24],
+)
+def test_every_cell_is_checked_before_the_first_run(vary, message, tmp_path):
+    flags = [*flags_of(tiny_run(tmp_path), tmp_path / "study"), f"--vary={vary.format(tmp_path)}"]
+    with pytest.raises(UserError, match=message):
+        command.main(flags)
+    assert not (tmp_path / "study").exists()
+
+
+def test_another_folder_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"holds dev\.tsv and no study"):
+        Study(tiny_run(tmp_path), tmp_path, RATES)
+
+
+@pytest.mark.parametrize(
+    ("vary", "twins"),
+    [
+        ({"model.layers": [2, 3], "model.residual": [True, False]}, 1),
+        ({"model.decoder_layers": [None, 1, 3], "model.residual": [True, False]}, 3),
+        ({"model.attention": [None, "additive"], "model.attention_size": [4, 5]}, 1),
+        ({"schedule.kind": ["linear", "patience"], "schedule.patience": [1, 2]}, 1),
+        ({"decode.beam_size": [1, 2], "decode.coverage_penalty": [0, 1]}, 1),
+        ({"tokenizer.kind": ["word", "mixed"], "model.share_embeddings": [True, False]}, 1),
+    ],
+)
+def test_flags_that_change_nothing_are_pointed_out(vary, twins, tmp_path):
+    assert len(idle_flags(make_cells(tiny_run(tmp_path), vary, 1))) == twins
+
+
+def test_names_stay_text_in_every_format(finished):
+    report, name = json.loads(json.dumps(finished[2])), r'=a|b_*c*,"$\frac{$ <i> 5% & [x](y)'
+    report["cells"][1]["values"]["schedule.learning_rate"] = name
+    assert r'| =a\|b\_\*c\*,"\$\\frac{\$ \<i\> 5% \& [x\](y) |' in as_markdown(report)
+    in_latex = (
+        r'=a\textbar{}b\_{*}c{*},"\$\textbackslash{}frac\{\$ \textless{}i\textgreater{} 5\% \&'
+    )
+    assert in_latex in as_latex(report) and r"schedule.learning\_rate &" in as_latex(report)
+    row = list(csv.DictReader(io.StringIO(as_csv(report))))[1]
+    assert row["schedule.learning_rate"] == f"'{name}"
+    assert float(row["chrf_difference_low"]) == report["cells"][1]["difference"]["chrf"]["low"]
+
+
+def test_a_study_with_no_finished_run_and_odd_names_is_still_drawn(tmp_path):
+    odd = tiny_run(tmp_path).data.train_tsv, shutil.copy(tmp_path / "dev.tsv", tmp_path / r"$\x{$")
+    report = Study(tiny_run(tmp_path), tmp_path / "study", {"data.train_tsv": odd}).report()
+    assert [cell["bleu"]["mean"] for cell in report["cells"]] == [None, None]
+    assert len(list(tmp_path.glob("study/*.png"))) == 3
+
+
+@pytest.mark.parametrize("name", ["residual_vs_plain", "residual_vs_plain_wmt"])
+def test_the_shipped_studies_have_18_runs(name, tmp_path, capsys):
+    files = [f"--{flag}={path}" for flag, path in write_corpus(tmp_path).items()]
+    flagfile = f"--flagfile={ROOT}/experiments/configs/{name}.cfg"
+    command.main([flagfile, *files, f"--workdir={tmp_path}/study", "--dry_run"])
+    assert len(set(capsys.readouterr().out.splitlines())) == 18
