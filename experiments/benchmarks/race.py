@@ -33,7 +33,7 @@ from nmt_jax.training.history import read_metrics
 
 _PEER_STEPS, _PEER_SAVES_EVERY = 2400, 400
 _PEER = {
-    "seed": 2,
+    "seed": 2,  # With 1, its attention collapses, which would flatter us.
     "word_vec_size": 256,
     "hidden_size": 256,
     "dropout": [0.1],
