@@ -91,6 +91,8 @@ class Arguments:
             leftover = self._values(["", *arguments])[1:]
         except flags.Error as error:
             raise UserError(str(error)) from None
+        except RecursionError:  # From absl's search for a similar name.
+            raise UserError("A flag has an unknown name, of hundreds of characters.") from None
         if leftover:
             raise UserError(
                 f"Unexpected argument {leftover[0]!r}. Write flags as --name=value, "

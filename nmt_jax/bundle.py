@@ -135,6 +135,10 @@ def expected_weights(model: Seq2Seq) -> Variables:
     return jax.eval_shape(lambda: initialize(model, jax.random.key(0)))
 
 
+def parameter_count(model: Seq2Seq) -> int:
+    return sum(x.size for x in jax.tree.leaves(expected_weights(model)["params"]))
+
+
 def check_weights(variables: Variables, expected: Variables) -> None:
     """Refuses weights whose names, shapes or types are not those expected."""
     found, wanted = (

@@ -20,7 +20,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
 configure_jax("jax_numpy_rank_promotion", "raise")
 configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
-configure_jax("jax_optimization_level", "O0")  # Tiny models spend their time compiling.
+# Tiny models spend their time compiling, which these make four times as fast on a CPU.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+) + os.environ.get("XLA_FLAGS", "")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -28,6 +28,10 @@ def favouring(bundle, token, amount):
         def log_probs(self, features):
             return jax.nn.log_softmax(super().log_probs(features).at[..., token].add(amount))
 
+        def token_losses(self, features, targets):
+            nll = -(self.log_probs(features) * jax.nn.one_hot(targets, self.target_vocab_size))
+            return (nll.sum(axis=-1),) * 2
+
     changed, model = dataclasses.replace(bundle), bundle.model
     changed.__dict__["model"] = Biased(
         model.config, model.source_vocab_size, model.target_vocab_size

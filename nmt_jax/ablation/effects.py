@@ -61,6 +61,8 @@ def _idle(config: RunConfig) -> Iterator[tuple[str, str]]:
     if config.objective.kind == "ml":
         names = "objective.alpha objective.reward objective.samples objective.sample_length_ratio"
         yield names, "the objective is not mixed"
+    if config.train.model_parallel == 1:
+        yield "train.pipeline_pieces", "there is one stage"
     if config.optimizer.kind == "sgd":
         yield "optimizer.beta1 optimizer.beta2 optimizer.weight_decay", "SGD is plain"
     for names, kinds in _ONLY_FOR_SCHEDULES.items():

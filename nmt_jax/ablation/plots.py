@@ -11,7 +11,7 @@ import numpy as np
 from nmt_jax.ablation.grid import label_of
 from nmt_jax.ablation.outcomes import Outcome
 from nmt_jax.evaluation.plots import new_figure, save_figure
-from nmt_jax.training.strategies import LAYER_NORM
+from nmt_jax.training.gradients import LAYER_NORM
 
 _AS_TEXT = {"parse_math": False, "usetex": False}  # A dollar sign is not a formula.
 _LINES = "-", "--", ":", "-."
@@ -39,7 +39,7 @@ def _learning_curves(series: Series, path: Path) -> None:
         for label, style, runs in series:
             points = [(x["step"], x[name]) for run in runs for x in run.metrics if name in x]
             _band(axes, points, label=label, marker="." if name == "dev_bleu" else "", **style)
-    panels[0].set(xlabel="step", ylabel="training perplexity", yscale="log")
+    panels[0].set(xlabel="step", ylabel="training perplexity", yscale=_log_if_any(panels[:1]))
     panels[1].set(xlabel="step", ylabel="dev BLEU during training")
     _finish(figure, path)
 
@@ -62,16 +62,17 @@ def _gradient_norms(series: Series, path: Path) -> None:
                         (int(name.removeprefix(prefix)), np.median([x[name] for x in lines]))
                     ]
             _band(axes, points, label=label, marker=".", **style)
-        axes.set(title=f"{stack}, {when} tenth of training", yscale="log")
+        axes.set(title=f"{stack}, {when} tenth of training")
         axes.set(xlabel="layer" if row else "", ylabel="" if column else "gradient norm")
         axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    panels[0, 0].set_yscale(_log_if_any(panels.flat))
     _finish(figure, path)
 
 
 def _scores(report: dict[str, Any], varied: str, path: Path) -> None:
     """BLEU against the last varied setting, with a line for each combination of the others."""
     places = list(dict.fromkeys(cell["values"][varied] for cell in report["cells"]))
-    lines = defaultdict(list)
+    lines: dict[str, list[Any]] = defaultdict(list)
     for cell in report["cells"]:
         others = label_of({name: x for name, x in cell["values"].items() if name != varied})
         place = places.index(cell["values"][varied])
@@ -94,6 +95,12 @@ def _band(axes: Any, points: Iterable[tuple[float, Any]], **style: Any) -> None:
     axes.plot(list(seeds), means, linewidth=1.3, **style)
     axes.fill_between(list(seeds), lows, highs, color=style["color"], alpha=0.18, linewidth=0)
     axes.grid(alpha=0.3)
+
+
+def _log_if_any(panels: Iterable[Any]) -> str:
+    """A logarithmic axis cannot be drawn without a positive value."""
+    values = (y for axes in panels for line in axes.lines for y in line.get_ydata())
+    return "log" if any(y > 0 for y in values) else "linear"
 
 
 def _finish(figure: Any, path: Path) -> None:

@@ -62,7 +62,9 @@ def as_latex(report: Report) -> str:
 def as_csv(report: Report) -> str:
     rows = []
     for cell in report["cells"]:
-        row = {name: _not_a_formula(value) for name, value in cell["values"].items()}
+        row: dict[str, Any] = {
+            name: _not_a_formula(value) for name, value in cell["values"].items()
+        }
         row["seeds"] = cell["seeds"]
         for status in ("diverged", "failed", "unfinished"):
             row[status] = sum(run["status"] == status for run in cell["runs"])

@@ -82,7 +82,7 @@ def over_seeds_and_sentences(
     from scipy import stats
 
     groups = [np.subtract(system, baseline)] if paired else [-np.array(baseline), np.array(system)]
-    differences = sum(group.mean(axis=0) for group in groups)
+    differences = np.sum([group.mean(axis=0) for group in groups], axis=0)
     of_seeds = [group[:, 0].var(ddof=1) / len(group) for group in groups]
     # The luck of one seed on one sentence is in both kinds of variance, and must count once.
     in_both = sum(x[:, 1:].var(axis=1).sum() / len(x) ** 2 for x in map(_own_luck, groups))

@@ -53,7 +53,14 @@ class Encoder(Layer):
     def output_size(self) -> int:
         return 2 * self.size if self.layers == 1 else self.size
 
-    @nn.compact
+    def setup(self) -> None:
+        self.first = self.sublayer(BidirectionalLayer, "layer_1", self.size, self.cell)
+        input_sizes = [2 * self.size] + [self.size] * self.layers
+        self.upper = [
+            self.sublayer(self.cell, f"layer_{depth}", input_sizes[depth - 2], self.size)
+            for depth in range(2, self.layers + 1)
+        ]
+
     def __call__(
         self,
         inputs: Float[Array, "batch time input"],
@@ -61,10 +68,14 @@ class Encoder(Layer):
         *,
         dropout: Dropout = NO_DROPOUT,
     ) -> tuple[Float[Array, "batch time output"], State]:
-        x, state = self.sublayer(BidirectionalLayer, "layer_1", self.size, self.cell)(inputs, mask)
+        x, state = self.first(inputs, mask)
         for depth in range(2, self.layers + 1):
-            name = f"layer_{depth}"
-            layer = self.sublayer(self.cell, name, x.shape[-1], self.size)
-            m, state = layer(dropout(x, name), mask)
-            x = layer_output(depth, self.residual, x, m, self.delta)
+            x, state = self.layer(depth, x, mask, dropout)
         return x, state
+
+    def layer(
+        self, depth: int, x: Float[Array, "batch time _"], mask: Array, dropout: Dropout
+    ) -> tuple[Float[Array, "batch time size"], State]:
+        """One of the layers above the first."""
+        m, state = self.upper[depth - 2](dropout(x, f"layer_{depth}"), mask)
+        return layer_output(depth, self.residual, x, m, self.delta), state

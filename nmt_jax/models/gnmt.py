@@ -117,12 +117,18 @@ class Decoder(Layer):
     ) -> Decoded:
         state, (x, context, attention) = self.bottom(states[0], dropout(inputs, "layer_1"), memory)
         new_states = [state]
-        for depth, layer in enumerate(self.upper, start=2):
-            inputs = jnp.concatenate([x, context], axis=-1)
-            m, state = layer(dropout(inputs, f"layer_{depth}"), state=states[depth - 1])
-            x = layer_output(depth, self.config.residual, x, m, self.delta)
+        for depth, state in enumerate(states[1:], start=2):
+            x, state = self.layer(depth, x, context, dropout, state)
             new_states.append(state)
         return dropout(x, "softmax"), attention, tuple(new_states)
+
+    def layer(
+        self, depth: int, x: Sequences, context: Sequences, dropout: Dropout, state: PyTree = None
+    ) -> tuple[Sequences, PyTree]:
+        """One of the layers above the bottom, from `state` or zeros."""
+        inputs = dropout(jnp.concatenate([x, context], axis=-1), f"layer_{depth}")
+        m, state = self.upper[depth - 2](inputs, state=state)
+        return layer_output(depth, self.config.residual, x, m, self.delta), state
 
 
 @register_architecture("gnmt")

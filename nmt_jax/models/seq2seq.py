@@ -157,7 +157,7 @@ class Seq2Seq(Layer, abc.ABC):
         self, features: Float[Array, "batch time hidden"], targets: Tokens, smoothing: float = 0.0
     ) -> tuple[Float[Array, "batch time"], Float[Array, "batch time"]]:
         """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
-        return self.softmax.losses(features, targets, smoothing)
+        return self.softmax.summarize(features, targets).losses(self.target_vocab_size, smoothing)
 
     def __call__(
         self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT

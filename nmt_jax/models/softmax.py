@@ -1,11 +1,12 @@
 """The output layer and its loss, which never holds a large batch's logits at once."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from nmt_jax.models.linear import Linear
 from nmt_jax.models.quantization import clip
@@ -13,6 +14,23 @@ from nmt_jax.models.quantization import clip
 MOST_LOGITS = 2**24  # At once in the loss: 64 MiB, or 524 tokens at a vocabulary of 32,000.
 
 Losses = tuple[Float[Array, "*rows"], Float[Array, "*rows"]]
+
+
+class Summary(NamedTuple):
+    """All that the loss needs of the logits at each position."""
+
+    normalizer: Float[Array, "*rows"]  # The logarithm of the sum of their exponentials.
+    target: Float[Array, "*rows"]
+    total: Float[Array, "*rows"]
+
+    def merge(self) -> "Summary":
+        """From parts of the vocabulary, along the first axis, to the whole."""
+        return Summary(jax.nn.logsumexp(self.normalizer, 0), self.target.sum(0), self.total.sum(0))
+
+    def losses(self, vocab_size: int, smoothing: float) -> Losses:
+        """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
+        nll, uniform = self.normalizer - self.target, self.normalizer - self.total / vocab_size
+        return (1 - smoothing) * nll + smoothing * uniform, nll
 
 
 @struct.dataclass
@@ -27,14 +45,17 @@ class Softmax:
             features = layer(features)
         return clip(features, self.bound)
 
-    def losses(
-        self, features: Float[Array, "*rows hidden"], targets: Int[Array, "*rows"], smoothing: float
-    ) -> Losses:
-        """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
+    def summarize(
+        self,
+        features: Float[Array, "*rows hidden"],
+        targets: Int[Array, "*rows"],
+        is_token: Bool[Array, " vocab"] | None = None,
+    ) -> Summary:
+        """For part of a vocabulary, targets may lie outside it, and `is_token` hides padding."""
         rows, vocab_size = targets.size, self.layers[-1].kernel.shape[1]
         chunks = -(-rows // max(1, MOST_LOGITS // vocab_size))
         if chunks == 1:
-            return _cross_entropy(self.logits(features), targets, smoothing)
+            return _summarize(self.logits(features), targets, is_token)
 
         def divide(x: Array) -> Array:
             x = x.reshape(rows, *x.shape[targets.ndim :])
@@ -45,24 +66,26 @@ class Softmax:
         wide = jax.tree.map(_widen, self)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)  # The gradient recomputes the logits.
-        def one_chunk(chunk: tuple[Array, Array]) -> Losses:
+        def one_chunk(chunk: tuple[Array, Array]) -> Summary:
             softmax = jax.tree.map(lambda copy, own: copy.astype(own.dtype), wide, self)
-            return _cross_entropy(softmax.logits(chunk[0]), chunk[1], smoothing)
+            return _summarize(softmax.logits(chunk[0]), chunk[1], is_token)
 
-        losses = jax.lax.map(one_chunk, (divide(features), divide(targets)))
-        return jax.tree.map(lambda x: x.ravel()[:rows].reshape(targets.shape), losses)
+        summary = jax.lax.map(one_chunk, (divide(features), divide(targets)))
+        return jax.tree.map(lambda x: x.ravel()[:rows].reshape(targets.shape), summary)
 
 
 def _widen(x: Array) -> Array:
     return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x
 
 
-def _cross_entropy(
-    logits: Float[Array, "*rows vocab"], targets: Int[Array, "*rows"], smoothing: float
-) -> Losses:
-    normalizer = jax.nn.logsumexp(logits, axis=-1)
+def _summarize(
+    logits: Float[Array, "*rows vocab"], targets: Int[Array, "*rows"], is_token: Array | None
+) -> Summary:
     # A comparison fuses with the rest of the gradient; a gather would need a scatter there.
     is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)
-    nll = normalizer - jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
-    uniform = normalizer - jnp.mean(logits, axis=-1)
-    return (1 - smoothing) * nll + smoothing * uniform, nll
+    target = jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
+    if is_token is None:
+        return Summary(jax.nn.logsumexp(logits, axis=-1), target, jnp.sum(logits, axis=-1))
+    is_token = jnp.broadcast_to(is_token, logits.shape)
+    floored = jnp.where(is_token, logits, jnp.finfo(logits.dtype).min)
+    return Summary(jax.nn.logsumexp(floored, axis=-1), target, jnp.sum(logits, -1, where=is_token))

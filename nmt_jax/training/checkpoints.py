@@ -44,7 +44,7 @@ class Checkpoints:
 
     def save(self, state: TrainState, record: Record) -> None:
         """Adds a checkpoint, and deletes all but the latest few and the best. Every host calls."""
-        state, content, progress = jax.device_get(state), record.to_json(), record.progress
+        content, progress = record.to_json(), record.progress
         checksums = {"record": _checksum(content), "state": _array_checksum(state)}
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(state),

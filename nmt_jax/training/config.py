@@ -62,6 +62,16 @@ class TrainConfig(Settings):
         at_most=1024,
         resumable=True,
     )
+    model_parallel: int = _adjustable(
+        1, "Spread each replica of gnmt or gnmt_v2 over this many devices, as a pipeline."
+    )
+    pipeline_pieces: int | None = setting(
+        None,
+        "Parts in which a replica's batch passes up its stages. Unset: twice model_parallel.",
+        at_least=1,
+        at_most=1024,
+        resumable=True,
+    )
     precision: str | None = setting(
         None,
         "Of the operands of weight products; weights, states and sums stay float32. "
@@ -139,6 +149,23 @@ class RunConfig(Settings):
             raise UserError(f"The {kind} schedule needs {HORIZON_FLAGS}.")
         if kind == "constant" and not (self.has_horizon or train.max_minutes):
             raise UserError("With a constant rate, nothing ends the run. Give --train.max_steps.")
+        if not train.init_from:  # Otherwise the network is not known yet.
+            self.check_pipelines()
+
+    def check_pipelines(self) -> None:
+        """Refuses model parallelism where it cannot work."""
+        if self.train.model_parallel == 1:
+            return
+        if self.model.architecture not in ("gnmt", "gnmt_v2"):
+            raise UserError(
+                "--train.model_parallel needs the architecture gnmt or gnmt_v2. "
+                f"With {self.model.architecture}, it can only be 1."
+            )
+        if self.objective.kind == "mixed":
+            raise UserError(
+                "The mixed objective samples one token at a time, which leaves nothing to "
+                "pipeline. With it, --train.model_parallel can only be 1."
+            )
 
     def check_resumes(self, earlier: "RunConfig") -> None:
         """Refuses to continue the run of `earlier` if a setting changed that may not."""

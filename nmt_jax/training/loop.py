@@ -23,7 +23,7 @@ from nmt_jax.training.record import Record
 from nmt_jax.training.reporting import Reporter
 from nmt_jax.training.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.signals import deferred_signals
-from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.strategies import Strategy
 from nmt_jax.training.validation import DevScores, perplexity, score_dev
 from nmt_jax.training.workdir import Workdir
 
@@ -48,7 +48,7 @@ class Loop:
     batches: Batches
     dev: Sequence[Pair]
     prepare: Prepare
-    strategy: DataParallel
+    strategy: Strategy
     checkpoints: Checkpoints
     workdir: Workdir
     started: float
@@ -67,7 +67,7 @@ class Loop:
         with deferred_signals() as signals, contextlib.closing(reporter):
             if config.init_from and not progress.best_merit:  # The model to beat.
                 self._score(reporter, scheduled=True)
-                self.checkpoints.save(self.state, self.record)
+                self._save()
             while not self.reason_to_stop():
                 self._update(reporter)
                 signal, progress.seconds = poll([max(signals, default=0), self._seconds()])
@@ -77,7 +77,7 @@ class Loop:
                     self._score(reporter, scheduled)
                 if scores or signal or progress.step % config.checkpoint_every == 0:
                     reporter.flush()
-                    self.checkpoints.save(self.state, self.record)
+                    self._save()
                 if signal:
                     logger.info("Saved step %d. The same command resumes.", progress.step)
                     break
@@ -86,6 +86,9 @@ class Loop:
                     self._score(reporter, scheduled=False)
             signals[:] = filter(None, hosts.gather(max(signals, default=0)))
         logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
+
+    def _save(self) -> None:
+        self.checkpoints.save(self.strategy.fetch(self.state), self.record)
 
     def _seconds(self) -> float:
         return time.monotonic() - self.started
@@ -122,7 +125,7 @@ class Loop:
         """Scores dev, and keeps the model if it is the best so far."""
         progress = self.progress
         reporter.wait()
-        variables = jax.device_get(self.state.variables)
+        variables = self.strategy.fetch(self.state.variables)
         bundle = Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
         greedy = self.config.train.greedy_dev
         scores = DevScores(*hosts.on_leader(lambda: score_dev(bundle, self.dev, greedy)))

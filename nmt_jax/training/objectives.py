@@ -45,6 +45,9 @@ class Totals:
     count: Float[Array, ""]
     metrics: dict[str, Float[Array, ""]]
 
+    def flatten(self) -> dict[str, Float[Array, ""]]:
+        return self.metrics | {"loss": self.loss, "count": self.count}
+
 
 Objective = Callable[[Variables, PyTree, PRNGKeyArray, Int[Array, " batch"]], Totals]
 

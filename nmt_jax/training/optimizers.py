@@ -74,12 +74,14 @@ def _labels(params: PyTree) -> PyTree:
     return jax.tree.map_with_path(label, params)
 
 
-def _orthogonalize(matrix: Float[Array, "i o"]) -> Float[Array, "i o"]:
+def _orthogonalize(matrix: Float[Array, "*stages i o"]) -> Float[Array, "*stages i o"]:
     """Muon (Jordan et al. 2024): Newton-Schulz steps bring the singular values near 1.
 
     Three steps learn as fast here as the usual five. The result is scaled to a little under the
     usual size of an Adam update, so that one rate serves both.
     """
+    if matrix.ndim > 2:  # One matrix for each stage of a pipeline.
+        return jax.vmap(_orthogonalize)(matrix)
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x /= jnp.linalg.norm(x) + 1e-12

@@ -19,6 +19,7 @@ from nmt_jax.training import hosts
 from nmt_jax.training.config import RunConfig
 from nmt_jax.training.failures import explained
 from nmt_jax.training.loop import Loop
+from nmt_jax.training.pipeline.strategy import check_stages
 from nmt_jax.training.start import prepare_loop
 from nmt_jax.training.workdir import Workdir
 from nmt_jax.translator import Translator
@@ -34,6 +35,7 @@ def train(config: RunConfig, workdir: PathLike) -> dict[str, Any]:
     started, folder = time.monotonic(), Workdir(workdir)
     config = config.with_absolute_paths()
     config.check()
+    check_stages(config.train.model_parallel, jax.local_device_count())
     hosts.on_leader(folder.check_is_ours)
     expected_weights(build_model(config.model, 8, 8))  # An unknown part is refused before any work.
     devices, count = jax.devices(), jax.process_count()

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from nmt_jax.bundle import Bundle, find_bundle, model_for
+from nmt_jax.bundle import Bundle, find_bundle, model_for, parameter_count
 from nmt_jax.data import Batch, Tokenizer, Tokenizers
 from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
@@ -23,9 +22,10 @@ from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
 from nmt_jax.training.loop import Loop, Prepare, last_step
 from nmt_jax.training.objectives import MaximumLikelihood
 from nmt_jax.training.optimizers import Optimizer
+from nmt_jax.training.pipeline.strategy import Pipelined
 from nmt_jax.training.record import Progress, Record
 from nmt_jax.training.reinforcement import MixedObjective, RewardedBatch
-from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.strategies import DataParallel, Strategy
 from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def prepare_loop(
     prepare, strategy = _make_update(config, model, tokenizers.target, optimizer)
 
     if earlier:
-        progress, state = earlier.record.progress, earlier.state
+        progress, state = earlier.record.progress, strategy.place(earlier.state)
         logger.info("Resuming after step %d.", progress.step)
     else:
         progress = Progress(horizon=config.schedule.steps or last_step(settings, len(batches)))
@@ -70,12 +70,12 @@ def prepare_loop(
         if config.model.clipping:  # A model that has a bound goes on from it.
             variables = {"clipping": {"delta": jnp.float32(FIRST_DELTA)}} | variables
             progress.first_delta = float(variables["clipping"]["delta"])
-        state = jax.jit(optimizer.init)(variables)
-    size = f"{optax.tree.size(state.variables['params']):,}"
+        state = strategy.start(variables)
+    size = f"{parameter_count(model):,}"
     logger.info("The model has %s parameters. An epoch is %d steps.", size, len(batches))
 
     record = Record(config, corpus, tokenizers, progress)
-    state, started = strategy.place(state), started - progress.seconds
+    started -= progress.seconds
     return Loop(
         record, state, batches, splits.dev, prepare, strategy, checkpoints, workdir, started
     )
@@ -104,14 +104,17 @@ def first_start(
 
 def _make_update(
     config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, optimizer: Optimizer
-) -> tuple[Prepare, DataParallel]:
+) -> tuple[Prepare, Strategy]:
     options: dict[str, Any] = {
         "seed": config.train.seed,
         "micro_batches": config.train.micro_batches,
     }
+    if (stages := config.train.model_parallel) > 1:
+        options |= {"stages": stages, "pieces": config.train.pipeline_pieces}
+        return _unchanged, Pipelined(model, config.objective, optimizer, **options)
     if config.objective.kind == "ml":
-        strategy = DataParallel(MaximumLikelihood(model, config.objective), optimizer, **options)
-        return lambda variables, batch, step: batch, strategy
+        likelihood = MaximumLikelihood(model, config.objective)
+        return _unchanged, DataParallel(likelihood, optimizer, **options)
 
     objective = MixedObjective(model, tokenizer, config.objective)
     strategy = DataParallel(objective, optimizer, **options)
@@ -121,6 +124,10 @@ def _make_update(
         return objective.reward(batch, sample(variables, batch, step))
 
     return sample_and_reward, strategy
+
+
+def _unchanged(variables: Variables, batch: Batch, step: int) -> Batch:
+    return batch
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
@@ -148,4 +155,6 @@ def _with_network(config: RunConfig, model: ModelConfig, tokenizer_kind: str) ->
     """The run with another model's network. Dropout stays its own, and it may add clipping."""
     clipping = model.clipping or config.model.clipping
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
-    return dataclasses.replace(config, model=model).update({"tokenizer.kind": tokenizer_kind})
+    config = dataclasses.replace(config, model=model).update({"tokenizer.kind": tokenizer_kind})
+    config.check_pipelines()
+    return config

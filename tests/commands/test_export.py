@@ -32,7 +32,7 @@ def test_a_clipped_run_anneals_delta_and_is_averaged(tmp_path, caplog):
     train(config.update({"train.max_steps": 4, "schedule.steps": 8}), run)
     assert Bundle.load(run).variables["clipping"]["delta"] == 5  # 8, 7, 6, 5 in four steps.
     train(config.update({"schedule.steps": 8}), run)
-    saved = [state_at(run, step, config).variables for step in (4, 6, 8)]
+    saved = [state_at(run, step).variables for step in (4, 6, 8)]
     assert [x["clipping"]["delta"] for x in saved] == [5, 3, 1]
 
     before = snapshot(run)

@@ -13,8 +13,9 @@ from nmt_jax.data.batching import make_batch
 from nmt_jax.inference import _search
 from nmt_jax.models import softmax
 from nmt_jax.training import MaximumLikelihood, RunConfig, reporting, train
+from nmt_jax.training.gradients import divide, step_seeds
 from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
-from nmt_jax.training.strategies import DataParallel, _divide
+from nmt_jax.training.strategies import DataParallel
 from tests.tiny import ARCHITECTURES, VOCAB, tiny_model, tiny_run
 from tests.training.watching import before_step
 
@@ -28,10 +29,10 @@ def traced_step(architecture):
     model, variables = tiny_model(architecture, dropout=0.1)
     objective = MaximumLikelihood(model.clone(dtype=jnp.bfloat16))
     strategy = DataParallel(objective, OPTIMIZER, seed=0, micro_batches=2)
-    parts = _divide(BATCH, jax.local_device_count(), 2)
+    parts = divide(BATCH, jax.local_device_count(), 2)
     state = jax.eval_shape(OPTIMIZER.init, variables)
     return (
-        jax.jit(strategy._gradient).trace(variables, *parts, strategy._seeds(0)),
+        jax.jit(strategy._gradient).trace(variables, *parts, step_seeds(0, 0)),
         strategy._update.trace(state, variables["params"], np.float32(1), np.bool_(False)),
     )
 
@@ -105,9 +106,9 @@ def test_the_host_starts_a_step_before_it_reads_the_last(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_loss_in_chunks_is_the_same_and_never_holds_all_logits(dtype, monkeypatch):
-    model, variables = tiny_model("cs224n", layers=1, clipping=True)
+    model, variables = tiny_model("cs224n", layers=1, clipping=True, hidden_size=5)
     model = model.clone(dtype=dtype)
-    features = np.random.default_rng(0).normal(size=(3, 7, 6)).astype(np.float32)
+    features = np.random.default_rng(0).normal(size=(3, 7, 5)).astype(np.float32)
 
     def run():
         def loss(variables, features):
@@ -123,6 +124,6 @@ def test_the_loss_in_chunks_is_the_same_and_never_holds_all_logits(dtype, monkey
     assert most_at_once == 21 * VOCAB
     monkeypatch.setattr(softmax, "MOST_LOGITS", 5 * VOCAB)
     chunked, most_at_once = run()
-    assert most_at_once == 5 * VOCAB
+    assert most_at_once == 5 * VOCAB  # As many as the softmax has weights.
     error = optax.tree.norm(optax.tree.sub(chunked, whole)) / optax.tree.norm(whole)
     assert error < (1e-6 if dtype == jnp.float32 else 2e-3)

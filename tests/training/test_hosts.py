@@ -68,6 +68,14 @@ def test_two_hosts_stop_at_one_ctrl_c_then_resume_and_equal_one(alone, tmp_path)
     assert_same_run(tmp_path, expected)
 
 
+def test_two_hosts_of_two_stages_equal_one_device(alone, tmp_path):
+    config = alone[0].update({"model.architecture": "gnmt_v2", "model.layers": 2})
+    hosts = on_two_hosts(config.update({"train.model_parallel": 2}), tmp_path / "two", devices=2)
+    assert exit_codes(hosts) == [0, 0]
+    train(config, tmp_path / "one")
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
 def test_sigterm_to_one_host_stops_both_and_one_process_resumes(alone, tmp_path):
     config, expected = alone
     assert exit_codes(on_two_hosts(config, tmp_path, signals=(0, signal.SIGTERM))) == [143, 143]

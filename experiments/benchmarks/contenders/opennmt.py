@@ -65,7 +65,7 @@ def translate(model: Path, source: Path, output: Path, batch_size: int, *flags: 
 
 
 def _run(command: str, log: Path, *arguments: Any) -> str:
-    argv = [PYTHON, "-m", f"onmt.bin.{command}", *map(str, arguments)]
+    argv = [str(PYTHON), "-m", f"onmt.bin.{command}", *map(str, arguments)]
     environment = os.environ | {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}  # It pickles its settings.
     with log.open("wb") as file:
         failed = subprocess.run(argv, env=environment, stdout=file, stderr=file).returncode
