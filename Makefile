@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: quickstart test lint opennmt
+.PHONY: quickstart test lint wheel-check opennmt
 
 quickstart: .venv/installed
 	$(BIN)/python -m experiments.train --recipe=quickstart --workdir=runs/quickstart
@@ -11,6 +11,9 @@ quickstart: .venv/installed
 	@$(BIN)/python -m experiments.translate --model_dir=runs/quickstart \
 		--input=runs/quickstart/examples.txt --output=runs/quickstart/examples.out
 	@paste -d '\n' runs/quickstart/examples.txt runs/quickstart/examples.out
+	@echo "Real Spanish, and its translation by the built-in model:"
+	@cat examples/spanish.txt
+	@$(BIN)/nmt-jax translate --model_dir=builtin:es-en --input=examples/spanish.txt
 
 test: .venv/installed-$(EXTRAS)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -19,6 +22,9 @@ lint: .venv/installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel-check: .venv/installed
+	bash .ci/wheel
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -112,12 +112,14 @@ def _check(names: Sequence[str]) -> None:
 def _measure(module: str, work: Workload, folder: Path) -> dict[str, Any]:
     path = folder / "workload.pickle"
     path.write_bytes(pickle.dumps(work))
-    cache = {  # Empty at first, so that the first round compiles everything.
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(__file__).parent.parent),  # With -P: our `experiments`, not theirs.
+        # Empty at first, so that the first round compiles everything.
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    command = [sys.executable, "-m", f"experiments.benchmarks.contenders.{module}", str(path)]
-    result = subprocess.run(command, env=os.environ | cache, stdout=subprocess.PIPE)
+    command = [sys.executable, "-Pm", f"experiments.benchmarks.contenders.{module}", str(path)]
+    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
     if result.returncode:
         raise SystemExit(f"The measurement in {module}.py failed.")
     return json.loads(result.stdout.splitlines()[-1])

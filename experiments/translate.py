@@ -1,6 +1,6 @@
 """Translates text, one sentence a line.
 
-  echo "¿Dónde está la estación?" | python -m experiments.translate --model_dir=runs/es-en
+  echo "¿Dónde está la estación?" | python -m experiments.translate --model_dir=builtin:es-en
 
 Each input line gives one line of output. In text format, --nbest gives exactly that many lines
 instead, the best first, with blank ones where the search found fewer. A search flag that is not
@@ -33,7 +33,7 @@ _MOST_PICTURES = 100
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
     add, text, choice = arguments.add, flags.DEFINE_string, flags.DEFINE_enum
-    model_help = "A model or a workdir. Repeat it for an ensemble."
+    model_help = "A model, a workdir or builtin:es-en. Repeat it for an ensemble."
     add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
     add(text, "input", STANDARD_STREAM, "The text, which may be gzipped; - is standard input.")
     add(text, "output", STANDARD_STREAM, "Where translations go, in UTF-8; - is standard output.")
@@ -53,7 +53,8 @@ def main(argv: Sequence[str]) -> None:
     at_terminal = given.input == STANDARD_STREAM and sys.stdin.isatty()
     if at_terminal or options.get("batch_size") == "1":
         options["window"] = 1  # A person or a program may be waiting for each line.
-    results = translator.stream(stream_lines(given.input, given.encoding), given.nbest, **options)
+    sources = stream_lines(given.input, given.encoding)
+    results = translator.stream(sources, nbest=given.nbest, **options)
     cut_off = 0
     with _open_output(given.output, given.input, given.model_dir) as output:
         for number, found in enumerate(results, start=1):

@@ -13,7 +13,7 @@ from absl import flags
 from experiments import process
 from experiments.arguments import Arguments
 from nmt_jax import Translator, UserError
-from nmt_jax.bundle import find_bundle
+from nmt_jax.bundle import find_bundle, is_builtin
 from nmt_jax.data.corpus import read_pairs
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.training.workdir import Workdir
@@ -37,6 +37,8 @@ def main(argv: Sequence[str]) -> None:
     given = arguments.parse(argv)
     if given.save and len(given.model_dir) > 1:
         raise UserError("--save needs one model: an ensemble has no folder of its own.")
+    if given.save and is_builtin(given.model_dir[0]):
+        raise UserError("--save would change a built-in model. Make a copy of it with export.")
     alphas, betas = _numbers(given.length_penalties), _numbers(given.coverage_penalties)
 
     translator, folder = Translator.load(given.model_dir), find_bundle(given.model_dir[0])

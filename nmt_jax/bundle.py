@@ -23,10 +23,11 @@ from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
 from nmt_jax.models.quantization import dequantize, quantize
 from nmt_jax.models.seq2seq import Variables
 
-__all__ = ["Bundle"]
+__all__ = ["Bundle", "BundleConfig"]
 
 FORMAT = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "weights.npz"
+_BUILTIN, _BUILTIN_FOLDER = "builtin:", Path(__file__).parent / "builtin"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ class Bundle:
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
-        """Reads a bundle, or the best model of a workdir."""
+        """Reads a bundle, the best model of a workdir, or one that ships: `builtin:es-en`."""
         folder = find_bundle(folder)
         with _reading(folder / _DESCRIPTION) as path:
             description = json.loads(path.read_bytes())
@@ -119,8 +120,17 @@ def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Seq2Seq:
     return build_model(config, len(tokenizers.source), len(tokenizers.target))
 
 
+def is_builtin(name: PathLike) -> bool:
+    return str(name).startswith(_BUILTIN)
+
+
 def find_bundle(folder: PathLike) -> Path:
-    """The folder of the bundle at `folder`, which may be a workdir."""
+    """The folder of the bundle at `folder`, which may be a workdir or a built-in name."""
+    if is_builtin(folder):
+        known = {_BUILTIN + path.name: path for path in contents(_BUILTIN_FOLDER)}
+        if str(folder) not in known:
+            raise UserError(f"There is no model {folder}. Choose from {', '.join(known)}.")
+        return known[str(folder)]
     for candidate in (local_path(folder), local_path(folder) / "model"):
         if (candidate / _DESCRIPTION).is_file():
             return candidate

@@ -73,7 +73,7 @@ class Translator:
 
     @classmethod
     def load(cls, model_dir: PathLike | Sequence[PathLike], *others: PathLike) -> Self:
-        """Loads a saved model or a workdir's best. Several make an ensemble."""
+        """Loads a saved model, a workdir's best or `builtin:es-en`. Several make an ensemble."""
         folders = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
         return cls(*map(Bundle.load, [*folders, *others]))
 
@@ -82,19 +82,19 @@ class Translator:
         return [found[0].text for found in self.stream(sources, **search)]
 
     def translate_nbest(
-        self, sources: Iterable[str], nbest: int = 1, *, attention: bool = False, **search: Any
+        self, sources: Iterable[str], nbest: int, *, attention: bool = False, **search: Any
     ) -> list[list[Translation]]:
         """Up to `nbest` different translations of each source, the best first.
 
         With a `temperature`, they are `nbest` independent samples, which may repeat.
         """
-        return list(self.stream(sources, nbest, attention=attention, **search))
+        return list(self.stream(sources, nbest=nbest, attention=attention, **search))
 
     def stream(
         self,
         sources: Iterable[str],
-        nbest: int = 1,
         *,
+        nbest: int = 1,
         attention: bool = False,
         window: int = _WINDOW,
         **search: Any,

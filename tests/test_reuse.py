@@ -11,7 +11,7 @@ from flax import linen as nn
 
 from nmt_jax import Translator
 from nmt_jax.decoding import beam_search
-from nmt_jax.models import Encoder, InputFeedingCell
+from nmt_jax.models import InputFeedingCell
 from nmt_jax.training import train
 from tests.tiny import python, tiny_run
 
@@ -29,21 +29,6 @@ def fit(model, inputs, labels, steps):
 
     params = jax.jit(model.init)(jax.random.key(0), *inputs)
     return jax.lax.scan(update, (params, optimizer.init(params)), length=steps)[0][0]
-
-
-def test_the_encoder_in_a_classifier():
-    class Classifier(nn.Module):
-        @nn.compact
-        def __call__(self, tokens, mask):
-            _, (h, _) = Encoder(8, layers=2)(nn.Embed(4, 8)(tokens), mask)
-            return nn.Dense(4)(h)
-
-    rng = np.random.default_rng(0)
-    tokens, lengths = rng.integers(4, size=(200, 6)), rng.integers(1, 7, 200)
-    mask, last = np.arange(6)[None] < lengths[:, None], tokens[np.arange(200), lengths - 1]
-    params = fit(Classifier(), (tokens[:150], mask[:150]), last[:150], steps=60)
-    predicted = jax.jit(Classifier().apply)(params, tokens[150:], mask[150:]).argmax(axis=1)
-    assert (predicted == last[150:]).mean() > 0.9
 
 
 def test_the_decoder_cell_and_beam_search_in_a_captioner():

@@ -114,7 +114,7 @@ def test_t1_blank_in_blank_out(toy):
 def test_t2_t3_a_messy_line_equals_the_clean_one(toy):
     clean = "El pájaro tímido ve a la niña."
     messy = unicodedata.normalize("NFD", "\ufeffEl\u00a0pájaro  tímido\u2028ve\ra la\x85niña. \r\n")
-    assert toy.translate_nbest([messy]) == toy.translate_nbest([clean])
+    assert toy.translate_nbest([messy], 1) == toy.translate_nbest([clean], 1)
     assert toy.score([messy], ["The  bird. "]) == toy.score([clean], ["The bird."])
 
 
@@ -130,7 +130,7 @@ def test_t7_a_huge_line_is_cut_with_a_warning_and_not_scored(toy, caplog):
 def test_an_unknown_is_copied_from_the_most_attended_source_word():
     source = "Zorro ve a Quijote en Marte"
     translator = Translator(favouring(random_bundle("gnmt", "word"), UNK, 50.0))
-    [[found]] = translator.translate_nbest([source], attention=True, beam_size=1)
+    [[found]] = translator.translate_nbest([source], 1, attention=True, beam_size=1)
     assert found.text.split() == [source.split()[i] for i in found.attention.argmax(axis=1)]
     assert len(found.pieces) == 6 + 8
 

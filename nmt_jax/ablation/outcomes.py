@@ -7,10 +7,8 @@ import logging
 import statistics
 from typing import Any
 
-import optax
-
 from nmt_jax.ablation.grid import Cell
-from nmt_jax.bundle import Bundle
+from nmt_jax.bundle import Bundle, parameter_count
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import write_lines
@@ -51,7 +49,7 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
     metrics = read_metrics(run.metrics)
     speeds = [x["tokens_per_second"] for x in metrics if "tokens_per_second" in x]
     figures = {
-        "parameters": optax.tree.size(bundle.variables["params"]),
+        "parameters": parameter_count(bundle.model),
         "tokens_per_second": statistics.median(speeds or [0]),  # A median ignores compilations.
         "perplexity": scored["perplexity"],
     }

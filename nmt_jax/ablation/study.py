@@ -68,7 +68,7 @@ class Study:
 
     def commands(self) -> list[str]:
         """A shell command for each run that has not finished. They can run in any order."""
-        start = [sys.executable, "-m", "experiments.train"]
+        start = [sys.executable, "-m", "nmt_jax_cli", "train"]
         start += [f"--import={module}" for module in user_modules()]
         defaults, lines = RunConfig().flatten(), []
         for config, run in self._missing():

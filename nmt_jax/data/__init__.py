@@ -1,6 +1,6 @@
 """Text, tokenizers and batches, on files and NumPy."""
 
-from nmt_jax.data.batching import Batch
+from nmt_jax.data.batching import Batch, make_batch
 from nmt_jax.data.splits import DataConfig, load_splits
 from nmt_jax.data.tokenizers import Tokenizer, TokenizerConfig, Tokenizers, register_tokenizer
 
@@ -11,5 +11,6 @@ __all__ = [
     "TokenizerConfig",
     "Tokenizers",
     "load_splits",
+    "make_batch",
     "register_tokenizer",
 ]

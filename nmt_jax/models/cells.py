@@ -58,9 +58,9 @@ class Cell(Layer, abc.ABC):
     def __call__(
         self,
         inputs: Float[Array, "batch time input"],
+        *,
         mask: Bool[Array, "batch time"] | None = None,
         state: State | None = None,
-        *,
         reverse: bool = False,
     ) -> tuple[Float[Array, "batch time size"], State]:
         """Runs over whole sequences, from `state` or zeros. Returns the outputs and final state."""

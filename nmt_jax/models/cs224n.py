@@ -1,5 +1,6 @@
 """The model of CS224n's assignment 4: Luong attention with input feeding."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ class InputFeedingCell(Layer):
     input_size: int
     size: int
     memory_size: int
+    _: dataclasses.KW_ONLY
     layers: int = 1
     residual: bool = True
     cell: type[Cell] = LSTM

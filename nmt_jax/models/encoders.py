@@ -1,5 +1,7 @@
 """Encoders: batch-major vectors and a mask in, vectors and final states out."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike
@@ -31,8 +33,9 @@ class BidirectionalLayer(Layer):
         self, inputs: Float[Array, "batch time input"], mask: Bool[Array, "batch time"]
     ) -> tuple[Float[Array, "batch time 2*size"], State]:
         sizes = inputs.shape[-1], self.size
-        forward, last = self.sublayer(self.cell, "forward", *sizes)(inputs, mask)
-        backward, first = self.sublayer(self.cell, "backward", *sizes)(inputs, mask, reverse=True)
+        forward, last = self.sublayer(self.cell, "forward", *sizes)(inputs, mask=mask)
+        reader = self.sublayer(self.cell, "backward", *sizes)
+        backward, first = reader(inputs, mask=mask, reverse=True)
         state = tuple(jnp.concatenate(pair, axis=-1) for pair in zip(last, first, strict=True))
         return jnp.concatenate([forward, backward], axis=-1), state
 
@@ -45,6 +48,7 @@ class Encoder(Layer):
     """
 
     size: int
+    _: dataclasses.KW_ONLY
     layers: int = 1
     residual: bool = True
     cell: type[Cell] = LSTM
@@ -77,5 +81,5 @@ class Encoder(Layer):
         self, depth: int, x: Float[Array, "batch time _"], mask: Array, dropout: Dropout
     ) -> tuple[Float[Array, "batch time size"], State]:
         """One of the layers above the first."""
-        m, state = self.upper[depth - 2](dropout(x, f"layer_{depth}"), mask)
+        m, state = self.upper[depth - 2](dropout(x, f"layer_{depth}"), mask=mask)
         return layer_output(depth, self.residual, x, m, self.delta), state

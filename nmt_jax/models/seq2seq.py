@@ -109,7 +109,7 @@ class Seq2Seq(Layer, abc.ABC):
         self.attention_class = ATTENTIONS[config.attention or self.default_attention]
         units, layers = config.encoder_size or config.hidden_size, self.depths(config)[0]
         self.encoder = self.sublayer(
-            Encoder, "encoder", units, layers, config.residual, self.cell_class
+            Encoder, "encoder", units, layers=layers, residual=config.residual, cell=self.cell_class
         )
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
@@ -154,7 +154,11 @@ class Seq2Seq(Layer, abc.ABC):
         return jax.nn.log_softmax(self.softmax.logits(features))
 
     def token_losses(
-        self, features: Float[Array, "batch time hidden"], targets: Tokens, smoothing: float = 0.0
+        self,
+        features: Float[Array, "batch time hidden"],
+        targets: Tokens,
+        *,
+        smoothing: float = 0.0,
     ) -> tuple[Float[Array, "batch time"], Float[Array, "batch time"]]:
         """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
         return self.softmax.summarize(features, targets).losses(self.target_vocab_size, smoothing)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from nmt_jax.bundle import BundleConfig
+from nmt_jax.bundle import BundleConfig, is_builtin
 from nmt_jax.config import Settings, as_text, describe, setting
 from nmt_jax.data import DataConfig, TokenizerConfig
 from nmt_jax.decoding import DecodeConfig
@@ -30,7 +30,7 @@ class TrainConfig(Settings):
 
     seed: int = setting(0, "Seeds the weights, batches and dropout.", at_least=0, below=2**31)
     init_from: str | None = setting(
-        None, "Start from this model or workdir, with its network and tokenizers."
+        None, "Start from this model, workdir or builtin:es-en, with its network and tokenizers."
     )
     max_steps: int | None = _adjustable(None, "Stop after this many updates.")
     max_epochs: int | None = _adjustable(None, "Stop after this many passes over the pairs.")
@@ -123,7 +123,8 @@ class RunConfig(Settings):
 
     def with_absolute_paths(self) -> Self:
         """The same run, with its files named so that they are found from any folder."""
-        origin = self.train.init_from and str(local_path(self.train.init_from).absolute())
+        if (origin := self.train.init_from) and not is_builtin(origin):
+            origin = str(local_path(origin).absolute())
         config = dataclasses.replace(self, data=self.data.with_absolute_paths())
         return config.update({"train.init_from": origin})
 

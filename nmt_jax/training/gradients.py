@@ -56,7 +56,7 @@ def summed_gradient(
     key = step_key(seeds)
 
     def loss(params: PyTree, batch: PyTree, rows: Array) -> tuple[Array, Totals]:
-        totals = objective({**variables, "params": params}, batch, key, rows)
+        totals = objective({**variables, "params": params}, batch, key, rows=rows)
         return totals.loss, totals
 
     def sums(part: PyTree) -> tuple[PyTree, Totals]:

@@ -1,7 +1,7 @@
 """What training minimises. An objective returns sums, which its caller divides once."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Protocol
 
 import jax.numpy as jnp
 from flax import struct
@@ -49,7 +49,10 @@ class Totals:
         return self.metrics | {"loss": self.loss, "count": self.count}
 
 
-Objective = Callable[[Variables, PyTree, PRNGKeyArray, Int[Array, " batch"]], Totals]
+class Objective(Protocol):
+    def __call__(
+        self, variables: Variables, batch: PyTree, key: PRNGKeyArray, *, rows: Int[Array, " batch"]
+    ) -> Totals: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,7 @@ class MaximumLikelihood:
     """The negative of GNMT's O_ML (equation 7), with optional label smoothing."""
 
     model: Seq2Seq
+    _: dataclasses.KW_ONLY
     config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
 
     def __call__(
@@ -64,6 +68,7 @@ class MaximumLikelihood:
         variables: Variables,
         batch: Batch,
         key: PRNGKeyArray,
+        *,
         rows: Int[Array, " batch"] | None = None,
     ) -> Totals:
         """`rows` number this part's sentences in the whole batch, so each keeps its dropout."""
@@ -71,7 +76,8 @@ class MaximumLikelihood:
         rows = jnp.arange(len(batch.source)) if rows is None else rows
         dropout = Dropout.for_rows(model.config.dropout, key, rows)
         features = model(batch.source, batch.source != PAD, batch.target_input, dropout=dropout)
-        losses, nll = model.token_losses(features, batch.target, self.config.label_smoothing)
+        smoothing = self.config.label_smoothing
+        losses, nll = model.token_losses(features, batch.target, smoothing=smoothing)
 
         real = batch.target != PAD
         tokens, sentences = (jnp.sum(x, dtype=jnp.float32) for x in (real, real[:, 0]))

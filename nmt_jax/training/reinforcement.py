@@ -47,6 +47,7 @@ class MixedObjective:
 
     model: Seq2Seq
     tokenizer: Tokenizer  # The target's.
+    _: dataclasses.KW_ONLY
     config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
 
     def sample(
@@ -54,6 +55,7 @@ class MixedObjective:
         variables: Variables,
         batch: Batch,
         key: PRNGKeyArray,
+        *,
         rows: Int[Array, " batch"] | None = None,
     ) -> Samples:
         """Draws from the model's own distribution. A sentence's row seeds its draws."""
@@ -98,10 +100,12 @@ class MixedObjective:
         variables: Variables,
         batch: RewardedBatch,
         key: PRNGKeyArray,
+        *,
         rows: Int[Array, " batch"] | None = None,
     ) -> Totals:
         """The loss's value and its gradient are unbiased estimates of those of -O_Mixed."""
-        ml = MaximumLikelihood(self.model, self.config)(variables, batch.pairs, key, rows)
+        likelihood = MaximumLikelihood(self.model, config=self.config)
+        ml = likelihood(variables, batch.pairs, key, rows=rows)
         m, baseline = batch.rewards.shape[1], batch.rewards.mean(axis=1, keepdims=True)
         # The mean includes each sample itself, which shrinks the gradient by (m - 1) / m.
         # Dividing by m - 1, not m, undoes that.

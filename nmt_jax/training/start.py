@@ -113,10 +113,10 @@ def _make_update(
         options |= {"stages": stages, "pieces": config.train.pipeline_pieces}
         return _unchanged, Pipelined(model, config.objective, optimizer, **options)
     if config.objective.kind == "ml":
-        likelihood = MaximumLikelihood(model, config.objective)
+        likelihood = MaximumLikelihood(model, config=config.objective)
         return _unchanged, DataParallel(likelihood, optimizer, **options)
 
-    objective = MixedObjective(model, tokenizer, config.objective)
+    objective = MixedObjective(model, tokenizer, config=config.objective)
     strategy = DataParallel(objective, optimizer, **options)
     sample = strategy.map(objective.sample)
 
@@ -147,7 +147,7 @@ def _load_origin(init_from: str, workdir: Workdir) -> Bundle:
     path = find_bundle(init_from).resolve()
     if path.is_relative_to(workdir.path.resolve()):
         raise UserError("--train.init_from is inside --workdir, and would be overwritten.")
-    logger.info("The network and tokenizers are those of %s.", path)
+    logger.info("The network and tokenizers are those of %s.", init_from)
     return Bundle.load(path).dequantized()
 
 

@@ -85,7 +85,7 @@ class DataParallel:
         Returns a function of the variables, a batch and the step, whose results are on the host.
         """
         mapped = jax.pmap(
-            lambda variables, batch, rows, seeds: function(variables, batch, step_key(seeds), rows),
+            lambda weights, part, rows, seeds: function(weights, part, step_key(seeds), rows=rows),
             in_axes=(None, 0, 0, None),
             devices=self._devices,
         )

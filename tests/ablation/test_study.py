@@ -72,7 +72,7 @@ def test_a_larger_grid_in_another_order_adds_only_what_is_missing(copy):
     vary = {"model.residual": [True, False], "schedule.learning_rate": ["1e-1", 0.01]}
     study = Study(config, folder, vary, seeds=3)
     assert ["seed-2" in line for line in study.commands()] == [True, True]
-    train_command.main(shlex.split(study.commands()[0])[3:])
+    train_command.main(shlex.split(study.commands()[0])[4:])
     report = study.report()
     assert [cell["seeds"] for cell in report["cells"]] == [3, 2, 3, 2]
     assert "residual connections start at layer 3" in report["notes"][0]
@@ -116,7 +116,7 @@ def test_failed_and_diverged_runs_are_shown_and_stop_no_other(copy, capsys):
     (line,), (failure,) = capsys.readouterr().out.splitlines(), folder.glob("runs/*/*/failure.log")
     failure.unlink()
     with pytest.raises(UserError, match="diverged"):
-        train_command.main(shlex.split(line)[3:])
+        train_command.main(shlex.split(line)[4:])
     with pytest.raises(SystemExit, match="1"):
         command.main([*flags, "--report_only"])
     assert failed in capsys.readouterr().out

@@ -59,7 +59,7 @@ def test_label_smoothing_mixes_in_the_uniform_distribution():
     model, variables = tiny_model("cs224n", layers=1)
     features = np.random.default_rng(0).standard_normal((1, 6, 6), np.float32)
     log_probs = model.apply(variables, features, method="log_probs")[0]
-    loss, nll = model.apply(variables, features, TOKENS[None], 0.3, method="token_losses")
+    loss, nll = model.apply(variables, features, TOKENS[None], smoothing=0.3, method="token_losses")
     wanted = 0.7 * np.eye(12)[TOKENS] + 0.3 / 12
     np.testing.assert_allclose(loss[0], -(wanted * log_probs).sum(axis=1), rtol=1e-5)
     np.testing.assert_allclose(nll[0], -log_probs[np.arange(6), TOKENS], rtol=1e-5)

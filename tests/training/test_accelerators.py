@@ -112,7 +112,7 @@ def test_the_loss_in_chunks_is_the_same_and_never_holds_all_logits(dtype, monkey
 
     def run():
         def loss(variables, features):
-            losses, nll = model.bind(variables).token_losses(features, BATCH.target, 0.1)
+            losses, nll = model.bind(variables).token_losses(features, BATCH.target, smoothing=0.1)
             return jnp.sum(losses * BATCH.target), nll
 
         function = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))

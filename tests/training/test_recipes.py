@@ -35,7 +35,7 @@ def test_the_papers_recipes_train(recipe, changes, tmp_path):
 def test_every_architecture_translates_with_every_tokenizer(architecture, kind, tmp_path):
     random_bundle(architecture, kind).save(tmp_path)
     translator = Translator.load(tmp_path)
-    [[found]] = translator.translate_nbest(["El gato 🦙."], beam_size=1)
+    [[found]] = translator.translate_nbest(["El gato 🦙."], 1, beam_size=1)
     assert found.log_prob < 0 and found.source_pieces == translator.tokenizers.source.split(
         "El gato 🦙."
     )

@@ -62,7 +62,7 @@ def probabilities(variables):
 
 @pytest.fixture(scope="module")
 def drawn():
-    objective = MixedObjective(MODEL, WORDS, CONFIG)
+    objective = MixedObjective(MODEL, WORDS, config=CONFIG)
     batch = make_batch([SOURCE] * ROWS, [REFERENCE] * ROWS, ROWS, (3, 2))
     return objective.reward(batch, jax.jit(objective.sample)(weights(), batch, KEY))
 
@@ -90,7 +90,7 @@ def test_samples_follow_the_models_distribution(drawn):
 def test_the_estimate_is_the_exact_gradient_of_the_expected_reward(drawn):
     rewards = np.array([word_gleu(WORDS.decode(ids), "a") for ids in OUTCOMES])
     loss, exact = jax.jit(jax.value_and_grad(lambda v: -probabilities(v) @ rewards))(weights())
-    value, estimate = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, CONFIG), drawn)
+    value, estimate = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, config=CONFIG), drawn)
     assert value == pytest.approx(float(loss), rel=0.03)
     # Without the factor m / (m - 1), the error would be a third.
     assert optax.tree.norm(optax.tree.sub(estimate, exact)) < 0.05 * optax.tree.norm(exact)
@@ -99,8 +99,8 @@ def test_the_estimate_is_the_exact_gradient_of_the_expected_reward(drawn):
 def test_equal_rewards_leave_alpha_times_the_likelihood(drawn):
     config = CONFIG.update({"alpha": 0.017, "label_smoothing": 0})
     batch = jax.tree.map(lambda x: x[:4], drawn)._replace(rewards=np.full((4, 3), 0.5, np.float32))
-    loss, gradient = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, config), batch)
-    nll, expected = mean_loss_and_gradient(MaximumLikelihood(MODEL, config), batch.pairs)
+    loss, gradient = mean_loss_and_gradient(MixedObjective(MODEL, WORDS, config=config), batch)
+    nll, expected = mean_loss_and_gradient(MaximumLikelihood(MODEL, config=config), batch.pairs)
     assert loss == pytest.approx(0.017 * float(nll) - 0.5)
     jax.tree.map(
         lambda x, y: np.testing.assert_allclose(x, 0.017 * y, atol=1e-7), gradient, expected
@@ -109,7 +109,7 @@ def test_equal_rewards_leave_alpha_times_the_likelihood(drawn):
 
 def mixed_update(**options):
     """Its samples and new weights, for a batch with a row of padding."""
-    objective = MixedObjective(MODEL, WORDS, CONFIG.update({"alpha": 0.1}))
+    objective = MixedObjective(MODEL, WORDS, config=CONFIG.update({"alpha": 0.1}))
     strategy = DataParallel(objective, SGD, seed=0, **options)
     batch = make_batch([[4], SOURCE, [5], [5, 4]], [[4, 5, 4], [5], [4], [5, 5]], 5, (3, 4))
     state = strategy.place(SGD.init(weights()))

@@ -92,7 +92,7 @@ def test_r6_compilations_are_bounded_by_the_buckets():
 
     def counting(variables, batch, key, rows):
         traced.append(batch.source.shape)
-        return objective(variables, batch, key, rows)
+        return objective(variables, batch, key, rows=rows)
 
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(

@@ -24,7 +24,8 @@ def measure(work: common.Workload) -> dict[str, Any]:
     model = build_model(ModelConfig(**work.model), work.vocab_size, work.vocab_size)
     model = model.clone(dtype=jnp.dtype(work.precision))
     optimizer = Optimizer(OptimizerConfig(kind="adam", clip_norm=common.CLIP_NORM))
-    objective = MaximumLikelihood(model, ObjectiveConfig(label_smoothing=common.LABEL_SMOOTHING))
+    loss = ObjectiveConfig(label_smoothing=common.LABEL_SMOOTHING)
+    objective = MaximumLikelihood(model, config=loss)
     strategy = DataParallel(objective, optimizer, seed=0, devices=[device])
     state = strategy.place(jax.jit(optimizer.init)(initialize(model, jax.random.key(0))))
 

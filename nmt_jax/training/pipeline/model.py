@@ -49,7 +49,7 @@ class StagedModel:
         _, (y, context, _) = bottom(bottom.zero_state(len(y)), decoding(y, "layer_1"), memory)
         return decoding(self._upper_layers("decoder", y, (context, decoding)), "softmax")
 
-    def token_losses(self, features: Rows, targets: Tokens, smoothing: float) -> Losses:
+    def token_losses(self, features: Rows, targets: Tokens, *, smoothing: float) -> Losses:
         """Each stage scores all rows on its own tokens. Only three numbers a position come back."""
         own, vocab_size = self._own(), self.layout.model.target_vocab_size
         first = jax.lax.axis_index(STAGE) * own.target_vocab_size

@@ -54,7 +54,7 @@ class Pipelined:
         self._mesh = Mesh(np.reshape(devices, (-1, stages)), (REPLICA, STAGE))
         self._layout, self._optimizer, self._seed = Layout(model, stages), optimizer, seed
         staged = StagedModel(self._layout, pieces or 2 * stages)
-        self._objective = MaximumLikelihood(cast(Seq2Seq, staged), objective)
+        self._objective = MaximumLikelihood(cast(Seq2Seq, staged), config=objective)
         rows_multiple = math.lcm(stages, staged.pieces) // stages
         self._parts = len(self._mesh.local_devices), micro_batches, rows_multiple
         self._gradient = jax.jit(self._mean_gradient)

@@ -1,0 +1,40 @@
+import re
+
+import pytest
+
+from examples import classifier, fine_tune, new_attention, own_loop, own_search
+from tests.tiny import tiny_run
+
+
+def figures(capsys):
+    return [float(x) for x in re.findall(r"\d+\.\d+", capsys.readouterr().out)]
+
+
+def test_the_encoder_in_a_classifier_from_linen_and_nnx(capsys):
+    classifier.main()
+    assert figures(capsys) == pytest.approx([1, 1], abs=0.1)
+
+
+def test_a_new_attention_is_compared(tmp_path, capsys):
+    new_attention.main(tiny_run(tmp_path), tmp_path / "study")
+    assert re.findall(r"(\w+): BLEU", capsys.readouterr().out) == ["multiplicative", "scaled"]
+    assert len(list(tmp_path.glob("study/runs/attention=scaled/seed-*/results.json"))) == 2
+
+
+def test_beam_search_over_another_model(capsys):
+    own_search.main()
+    assert capsys.readouterr().out.splitlines() == [
+        f"Beam 1: cat, with probability {4 / 15:.2f}",
+        f"Beam 3: cod, with probability {6 / 15:.2f}",
+    ]
+
+
+def test_a_loop_of_ones_own_learns(capsys):
+    own_loop.main()
+    assert figures(capsys)[0] > 50
+
+
+def test_fine_tuning_the_built_in_model(tmp_path, capsys):
+    fine_tune.main(tmp_path)
+    before, after = capsys.readouterr().out.splitlines()
+    assert before.endswith("the cat?") and after.endswith("the jack?")
