@@ -8,7 +8,7 @@ class UserError(ValueError):
 
     def __init__(self, message: str) -> None:
         # A message may quote a damaged file, where one word can be of any length.
-        super().__init__(re.sub(r"(\S{200})\S{50,}(\S{50})", r"\1...\2", message))
+        super().__init__(re.sub(r"(\S{80})\S{140,}(\S{80})", r"\1...\2", message))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
