@@ -1,4 +1,4 @@
-"""Flagfiles. Unlike absl's reader, this one allows a byte order mark and trailing comments."""
+"""Flagfiles. Unlike absl's reader, this one allows a byte order mark, comments and quotes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,6 @@ def _read(path: Path) -> Iterator[str]:
     for number, line in enumerate(read_lines(path, advice="Save it as UTF-8."), start=1):
         flag = re.sub(r"(^|\s)#.*|^\s*//.*", "", line).strip()
         if re.fullmatch(r"--?[\w.]+(=.*)?", flag):
-            yield flag
+            yield re.sub(r"^([^=]*=)([\"'])(.*)\2$", r"\1\3", flag)  # A shell would drop them.
         elif flag:
             raise UserError(f"Line {number} of {path} should read --name=value, not {flag[:80]!r}.")

@@ -9,6 +9,11 @@ import pytest
 
 from tests.tiny import tiny_run
 
+LESS_LLVM = (
+    " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+)
+
 
 def configure_jax(name, value):
     """Sets an option here and in the processes that tests start."""
@@ -20,11 +25,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
 configure_jax("jax_numpy_rank_promotion", "raise")
 configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
-# Tiny models spend their time compiling, which these make four times as fast on a CPU.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-) + os.environ.get("XLA_FLAGS", "")
+# Tiny models spend their time compiling, which these make up to four times as fast on a CPU.
+# XLA aborts at a flag that it does not know, so the others are for the releases that have them.
+configure_jax("jax_optimization_level", "O0")
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + {
+    (0, 10): f"{LESS_LLVM} --xla_cpu_use_fusion_emitters=false",
+    (0, 12): f"{LESS_LLVM} --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+}.get(jax.__version_info__[:2], "")
 
 
 @pytest.fixture(scope="session", autouse=True)

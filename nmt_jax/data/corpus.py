@@ -1,8 +1,11 @@
 """Sentence pairs, and the files that hold them."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
+import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -12,7 +15,11 @@ from nmt_jax.data.text import stream_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 
+logger = logging.getLogger(__name__)
+
 Train = TypeVar("Train")
+
+_ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')  # How a spreadsheet saves a cell that has quotes.
 
 
 class Pair(NamedTuple):
@@ -110,4 +117,16 @@ def stream_tsv(
             found = f"{len(cells)} of the {needed} columns that --data.columns needs"
             no_tabs = "no tabs. A TSV file separates its columns with them"
             raise UserError(f"Line {number} of {path} has {found if cells[1:] else no_tabs}.")
+        all_quoted = number == 1 + header and all(x[:1] == x[-1:] == '"' for x in cells)
+        if all_quoted or any(map(_ESCAPED.fullmatch, cells)):
+            _warn_of_quoting(str(path))
         yield Pair(cells[columns[0] - 1], cells[columns[1] - 1])
+
+
+@functools.cache  # A corpus is read several times.
+def _warn_of_quoting(path: str) -> None:
+    logger.warning(
+        "%s has cells quoted as a spreadsheet does. Quotes are kept as text, so if they are not "
+        "part of the sentences, save it without quoting.",
+        path,
+    )

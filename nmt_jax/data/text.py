@@ -37,11 +37,7 @@ def stream_lines(
                 for number, line in enumerate(lines, start=1):
                     if "\0" in line:
                         raise UserError(f"{name} holds NUL bytes, as UTF-16 does. {advice}")
-                    if len(line) > MAX_CHARACTERS:
-                        raise UserError(
-                            f"Line {number} of {name} has more than {MAX_CHARACTERS:,} characters. "
-                            "Put each sentence on its own line, ended by a line feed."
-                        )
+                    _check_ending(line, number, name)
                     if line != "\ufeff":  # An empty file that was saved with a byte order mark.
                         yield clean_line(line)
             finally:
@@ -59,6 +55,16 @@ def stream_lines(
 def read_lines(path: PathLike, encoding: str = "utf-8", *, advice: str = _ADVICE) -> list[str]:
     """All that `stream_lines` gives."""
     return list(stream_lines(path, encoding, advice=advice))
+
+
+def _check_ending(line: str, number: int, name: str) -> None:
+    if number == 1 and not line.endswith("\n") and "\r" in line.rstrip():
+        raise UserError(f"{name} ends its lines with carriage returns. Save it with line feeds.")
+    if len(line) > MAX_CHARACTERS:
+        raise UserError(
+            f"Line {number} of {name} has more than {MAX_CHARACTERS:,} characters. "
+            "Put each sentence on its own line, ended by a line feed."
+        )
 
 
 def _open(path: PathLike) -> contextlib.AbstractContextManager[IO[bytes] | Any]:

@@ -51,7 +51,7 @@ def test_flags_cfg_repeats_the_run(parse, toy_workdir):
 def test_a_flagfile_as_people_write_it(parse, tmp_path):
     (tmp_path / "base.cfg").write_text("--recipe=quickstart\n--model.layers=2\n")
     text = (
-        "\ufeff# Mine\r\n--flagfile=base.cfg\r\n\r\n  --model.layers=4  # deeper\r\n--train.seed=3"
+        "\ufeff# Me\r\n--flagfile=base.cfg\r\n\r\n  --model.layers=4  # deeper\r\n--train.seed='3'"
     )
     (tmp_path / "mine.cfg").write_bytes(text.encode())
     expected = RunConfig.from_recipe("quickstart").update({"model.layers": 4, "train.seed": 3})

@@ -164,3 +164,20 @@ def test_a_failed_download_says_where_the_file_belongs(tmp_path, monkeypatch):
 def test_the_toy_sets_share_no_sentence():
     pairs = [pair for split in load_splits(DataConfig(name="toy-es-en")) for pair in split]
     assert len({s for s, _ in pairs}) == len({t for _, t in pairs}) == len(pairs) == 8400
+
+
+def test_lines_ended_by_carriage_returns_are_refused(tmp_path):
+    (tmp_path / "old_mac.txt").write_bytes(b"uno\rdos\r")
+    with pytest.raises(UserError, match="carriage returns"):
+        read_lines(tmp_path / "old_mac.txt")
+
+
+@pytest.mark.parametrize(
+    ("content", "warnings"),
+    [('a\tb\n"Es ""él""."\tb\n', 1), ('"a"\t"b"\n', 1), ('"Sí", dijo.\tb\n"a"\t"b"\n', 0)],
+)
+def test_a_spreadsheets_quoting_is_pointed_out_once(content, warnings, tmp_path, caplog):
+    (path := tmp_path / "a.tsv").write_text(content, "utf-8")
+    for _ in range(2):
+        assert "".join(f"{s}\t{t}\n" for s, t in stream_tsv(path, (1, 2))) == content
+    assert caplog.text.count("spreadsheet does") == warnings
