@@ -10,9 +10,17 @@ def figures(capsys):
     return [float(x) for x in re.findall(r"\d+\.\d+", capsys.readouterr().out)]
 
 
-def test_the_encoder_in_a_classifier_from_linen_and_nnx(capsys):
+def test_the_encoder_in_a_classifier_from_linen(capsys):
     classifier.main()
-    assert figures(capsys) == pytest.approx([1, 1], abs=0.1)
+    assert figures(capsys)[0] > 0.9
+
+
+def test_the_encoder_in_a_classifier_from_nnx(capsys):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind new releases of JAX.
+    from examples import classifier_nnx
+
+    classifier_nnx.main()
+    assert figures(capsys)[0] > 0.9
 
 
 def test_a_new_attention_is_compared(tmp_path, capsys):
