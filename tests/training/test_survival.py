@@ -133,8 +133,8 @@ def test_non_finite_gradients_change_nothing_and_a_run_of_them_stops(run, monkey
     config, workdir = run
     before, original = state_at(workdir, 6), MaximumLikelihood.__call__
 
-    def poisoned(*arguments):
-        return jax.tree.map(lambda x: x * jnp.nan, original(*arguments))
+    def poisoned(*arguments, rows):
+        return jax.tree.map(lambda x: x * jnp.nan, original(*arguments, rows=rows))
 
     monkeypatch.setattr(MaximumLikelihood, "__call__", poisoned)
     with pytest.raises(UserError, match=r"not finite in 20 steps in a row.*learning_rate"):
