@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 Train = TypeVar("Train")
 
-_ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')  # How a spreadsheet saves a cell that has quotes.
+# How a spreadsheet saves a cell that has a quotation. One doubled quote may be a dialogue.
+_ESCAPED = re.compile(r'"[^"]*(""[^"]*""[^"]*)+"')
 
 
 class Pair(NamedTuple):

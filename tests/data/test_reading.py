@@ -174,7 +174,7 @@ def test_lines_ended_by_carriage_returns_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "warnings"),
-    [('a\tb\n"Es ""él""."\tb\n', 1), ('"a"\t"b"\n', 1), ('"Sí", dijo.\tb\n"a"\t"b"\n', 0)],
+    [('a\tb\n"Es ""él""."\tb\n', 1), ('"a"\t"b"\n', 1), ('"Sí", dijo.\tb\n"a""b"\t"c"\n', 0)],
 )
 def test_a_spreadsheets_quoting_is_pointed_out_once(content, warnings, tmp_path, caplog):
     (path := tmp_path / "a.tsv").write_text(content, "utf-8")
