@@ -1,8 +1,10 @@
 """Orbax checkpoints: the weights, the optimiser's state, and one record of all the rest."""
 
 import contextlib
+import errno
 import json
 import logging
+import os
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ from nmt_jax.training.record import Record
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+_ROOM_FOR_METADATA = 2**21
 
 
 class Checkpoint(NamedTuple):
@@ -50,6 +53,8 @@ class Checkpoints:
             state=ocp.args.StandardSave(state),
             record=ocp.args.JsonSave({"format": FORMAT, "checksums": checksums, "run": content}),
         )
+        with hosts.together():
+            self._check_room(state)
         with _checkpointer() as checkpointer:
             checkpointer.save(self._folder / str(progress.step), items)
         if hosts.is_leader():
@@ -101,6 +106,13 @@ class Checkpoints:
         for later in self.steps():
             if later > step:
                 self._rename(later, "damaged")
+
+    def _check_room(self, state: TrainState) -> None:
+        """When Orbax fills a disk, its threads bury the cause under pages of tracebacks."""
+        disk = shutil.disk_usage(self._folder.parent)
+        needed = _ROOM_FOR_METADATA + sum(x.nbytes for x in jax.tree.leaves(state))
+        if disk.total and disk.free < needed:  # A mounted bucket may report no size.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _rename(self, step: int, suffix: str) -> Path:
         path = self._folder / f"{step}.{suffix}"

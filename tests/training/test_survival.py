@@ -109,6 +109,15 @@ def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(run, monkeypat
     assert train(config, workdir)["steps"] == 9
 
 
+def test_a_checkpoint_that_cannot_fit_is_not_begun(run, monkeypatch):
+    config, workdir = run
+    usage, before = shutil.disk_usage(workdir), snapshot(workdir / "checkpoints")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    with pytest.raises(UserError, match="The disk is full"):
+        train(config.update({"train.max_steps": 7}), workdir)
+    assert snapshot(workdir / "checkpoints") == before
+
+
 def test_running_out_of_device_memory_gives_advice(run, monkeypatch):
     config, workdir = run
     before_step(monkeypatch, lambda *_: jnp.zeros((2**25, 2**25)).block_until_ready())
