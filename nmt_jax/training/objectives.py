@@ -45,6 +45,9 @@ class Totals:
     count: Float[Array, ""]
     metrics: dict[str, Float[Array, ""]]
 
+    def with_metrics(self, more: dict[str, Float[Array, ""]]) -> "Totals":
+        return Totals(self.loss, self.count, self.metrics | more)
+
     def flatten(self) -> dict[str, Float[Array, ""]]:
         return self.metrics | {"loss": self.loss, "count": self.count}
 

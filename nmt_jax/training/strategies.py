@@ -115,4 +115,4 @@ class DataParallel:
         own = gradients.summed_gradient(self._objective, variables, batch, rows, seeds)
         gradient, totals = jax.lax.psum(own, _AXIS)
         gradient = gradients.per_count(gradient, totals)
-        return gradient, totals.replace(metrics=totals.metrics | gradients.layer_norms(gradient))
+        return gradient, totals.with_metrics(gradients.layer_norms(gradient))

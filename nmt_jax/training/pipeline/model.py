@@ -63,8 +63,10 @@ class StagedModel:
     def _own(self) -> Any:
         """The model with this stage's share of each vocabulary."""
         model, share = self.layout.model, self.layout.share
-        sizes = {x: share(getattr(model, x)) for x in ("source_vocab_size", "target_vocab_size")}
-        return model.clone(**sizes).bind(self.variables)
+        return model.clone(
+            source_vocab_size=share(model.source_vocab_size),
+            target_vocab_size=share(model.target_vocab_size),
+        ).bind(self.variables)
 
     def _upper_layers(self, stack: str, x: Rows, beside: PyTree) -> Rows:
         def stage(depths: list[int], x: Rows, beside: PyTree) -> Rows:

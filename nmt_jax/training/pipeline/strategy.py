@@ -115,7 +115,7 @@ class Pipelined:
         gradient, totals = sums(variables, (batch, rows), seeds)
         gradient = gradients.per_count(gradient, totals)
         norms = gradients.layer_norms(self._layout.layer_norms(gradient))
-        return self._laid_out(gradient), totals.replace(metrics=totals.metrics | norms)
+        return self._laid_out(gradient), totals.with_metrics(norms)
 
     def _updated(self, state: TrainState, *arguments: PyTree) -> tuple[TrainState, Array]:
         state, norm = self._optimizer.update(state, *arguments)
