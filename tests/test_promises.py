@@ -37,7 +37,8 @@ def test_the_manuals_links_and_named_tests_exist():
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
-            assert anchor in [x.lower().replace(" ", "-") for x in headings], (page, anchor)
+            anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+            assert anchor in anchors, (page, anchor)
         for name in re.findall(r"`(test_\w+)`", text):
             assert f"def {name}(" in tests or name == "test_2016_flickr", (page, name)
 

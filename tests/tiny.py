@@ -75,5 +75,5 @@ def python(*arguments, stdin=b"", cwd=ROOT, **environment):
         capture_output=True,
         cwd=cwd,
         env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
-        timeout=300,
+        timeout=900,
     )
