@@ -6,9 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax import struct
 from jaxtyping import Array, Bool, Float, PyTree
 
 from nmt_jax.models.linear import Layer
+from nmt_jax.models.scan import Deferred, swap_axes
 from nmt_jax.registry import Registry
 
 Queries = Float[Array, "batch time query"]
@@ -69,7 +71,24 @@ class Attention(Layer, abc.ABC):
         # A finite floor keeps a row that is all padding free of NaN.
         scores = jnp.where(memory.mask[:, None], scores, jnp.finfo(scores.dtype).min)
         probabilities = jax.nn.softmax(scores)
-        return jnp.einsum("bts,bsv->btv", probabilities, memory.values), probabilities
+        context = jnp.einsum("bts,bsv->btv", probabilities, memory.values, precision="highest")
+        return context, probabilities
+
+
+@struct.dataclass
+class Reading(Deferred):
+    """An attention with its memory, as a scan's step calls it: with one query for each sentence."""
+
+    kind: type[Attention] = struct.field(pytree_node=False)
+    weights: PyTree
+    memory: Memory
+
+    def __call__(
+        self, query: Float[Array, "*time batch query"]
+    ) -> tuple[Float[Array, "*time batch value"], Float[Array, "*time batch source"]]:
+        queries = swap_axes(query.reshape(-1, *query.shape[-2:]))
+        results = swap_axes(self.kind.attend(self.weights, queries, self.memory))
+        return jax.tree.map(lambda x: x.reshape(*query.shape[:-1], -1), results)
 
 
 ATTENTIONS: Registry[type[Attention]] = Registry("attention")
@@ -85,7 +104,7 @@ class MultiplicativeAttention(Attention):
 
     @staticmethod
     def score(weights: PyTree, queries: Queries, keys: Keys) -> Scores:
-        return jnp.einsum("btk,bsk->bts", queries, keys)
+        return jnp.einsum("btk,bsk->bts", queries, keys, precision="highest")
 
 
 @register_attention("additive")

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from nmt_jax.models.linear import Layer
 from nmt_jax.models.quantization import clip
-from nmt_jax.models.scan import masked_scan
+from nmt_jax.models.scan import masked_scan, swap_axes
 from nmt_jax.registry import Registry
 
 State = tuple[Float[Array, "batch size"], ...]
@@ -55,6 +55,12 @@ class Cell(Layer, abc.ABC):
         """The part of a step that does not depend on the state, for any number of steps at once."""
         return self.input_projection(inputs) + self.offset[(None,) * (inputs.ndim - 1)]
 
+    def project_sequences(
+        self, inputs: Float[Array, "batch time input"]
+    ) -> Float[Array, "batch time gates"]:
+        """`project`, in the order that a scan reads. The narrower array is the one transposed."""
+        return swap_axes(self.project(swap_axes(inputs)))
+
     def __call__(
         self,
         inputs: Float[Array, "batch time input"],
@@ -68,10 +74,14 @@ class Cell(Layer, abc.ABC):
             state = self.zero_state(len(inputs))
         if mask is not None:
             inputs = jnp.where(mask[..., None], inputs, 0)  # Padding may hold anything, even NaN.
-        projected = self.project(inputs)
-        final_state, outputs = masked_scan(
-            self.step, self.weights, state, projected, mask, reverse=reverse, remat=self.remat
-        )
+
+        def run(cell: Cell, state: State, inputs: Array) -> tuple[State, Array]:
+            projected = cell.project_sequences(inputs)
+            return masked_scan(
+                cell.step, cell.weights, state, projected, mask, reverse=reverse, dtype=cell.dtype
+            )
+
+        final_state, outputs = self.recomputed(run, state, inputs)
         return outputs, final_state
 
 

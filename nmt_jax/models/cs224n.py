@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from nmt_jax.models.attention import Attention, Memory, MultiplicativeAttention
+from nmt_jax.models.attention import Attention, Memory, MultiplicativeAttention, Reading
 from nmt_jax.models.cells import LSTM, Cell, State
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.encoders import layer_output
@@ -83,7 +83,7 @@ class InputFeedingCell(Layer):
         """Many steps, with the inputs projected before the loop."""
 
         def step(weights: PyTree, carry: Carry, now: PyTree) -> PyTree:
-            cells, projections, feed, attention, combine, memory, delta = weights
+            cells, projections, feed, attend, combine, delta = weights
             projected, keep = now
             state, h = self.cell.step(cells[0], carry.states[0], projected + feed(carry.output))
             states = [state]
@@ -91,25 +91,22 @@ class InputFeedingCell(Layer):
                 state, m = self.cell.step(cells[i], carry.states[i], projection(h) + bias[None])
                 states.append(state)
                 h = layer_output(i + 1, self.residual, h, m, delta)
-            context, probabilities = self.attention.attend(attention, h[:, None], memory)
-            output = jnp.tanh(combine(jnp.concatenate([context[:, 0], h], axis=-1)))
+            context, probabilities = attend(h)
+            output = jnp.tanh(combine(jnp.concatenate([context, h], axis=-1)))
             if keep is not None:
                 output *= keep
-            return Carry(tuple(states), output), (output, probabilities[:, 0])
+            return Carry(tuple(states), output), (output, probabilities)
 
-        cells = [layer.weights for layer in self.stack]
-        projections = [(layer.input_projection, layer.offset) for layer in self.stack[1:]]
-        weights = (
-            cells,
-            projections,
-            self.feed,
-            self.reader.weights,
-            self.combine,
-            memory,
-            self.delta,
-        )
-        sequences = self.stack[0].project(inputs), dropout.scale((*inputs.shape[:2], self.size))
-        return masked_scan(step, weights, carry, sequences, remat=self.remat)
+        def run(own: InputFeedingCell, carry: Carry, inputs: Array, memory: Memory) -> PyTree:
+            cells = [layer.weights for layer in own.stack]
+            projections = [(layer.input_projection, layer.offset) for layer in own.stack[1:]]
+            attend = Reading(own.attention, own.reader.weights, memory)
+            weights = cells, projections, own.feed, attend, own.combine, own.delta
+            keep = dropout.scale((*inputs.shape[:2], own.size))
+            sequences = own.stack[0].project_sequences(inputs), keep
+            return masked_scan(step, weights, carry, sequences, dtype=own.dtype)
+
+        return self.recomputed(run, carry, inputs, memory)
 
 
 @register_architecture("cs224n")

@@ -1,16 +1,19 @@
 """Encoders: batch-major vectors and a mask in, vectors and final states out."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from nmt_jax.models.cells import LSTM, Cell, State
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.linear import Layer
 from nmt_jax.models.quantization import clip
+from nmt_jax.models.scan import masked_scan, swap_axes
 
 FIRST_RESIDUAL_LAYER = 3
 
@@ -32,12 +35,31 @@ class BidirectionalLayer(Layer):
     def __call__(
         self, inputs: Float[Array, "batch time input"], mask: Bool[Array, "batch time"]
     ) -> tuple[Float[Array, "batch time 2*size"], State]:
-        sizes = inputs.shape[-1], self.size
-        forward, last = self.sublayer(self.cell, "forward", *sizes)(inputs, mask=mask)
-        reader = self.sublayer(self.cell, "backward", *sizes)
-        backward, first = reader(inputs, mask=mask, reverse=True)
+        (forward, last), (backward, first) = self.recomputed(_read_both_ways, inputs, mask)
         state = tuple(jnp.concatenate(pair, axis=-1) for pair in zip(last, first, strict=True))
         return jnp.concatenate([forward, backward], axis=-1), state
+
+
+def _read_both_ways(layer: BidirectionalLayer, inputs: Array, mask: Array) -> list[Any]:
+    """Each direction's outputs and final state. One loop for both takes half the launches."""
+    sizes = inputs.shape[-1], layer.size
+    left, right = (layer.sublayer(layer.cell, name, *sizes) for name in ("forward", "backward"))
+    if layer.cell.__call__ is not Cell.__call__ or layer.int8:  # Neither can share a loop.
+        return [left(inputs, mask=mask), right(inputs, mask=mask, reverse=True)]
+
+    def run(weights: PyTree, state: State, projected: Array, mask: Array) -> tuple[State, Array]:
+        projected = swap_axes(projected)
+        state, outputs = masked_scan(left.step, weights, state, projected, mask, dtype=layer.dtype)
+        return state, swap_axes(outputs)
+
+    x = swap_axes(jnp.where(mask[..., None], inputs, 0))  # Time-major, as the loop reads it.
+    projected = jnp.stack([left.project(x), right.project(x[::-1])], axis=1)
+    own = ((cell.weights, cell.zero_state(len(inputs))) for cell in (left, right))
+    weights, state = jax.tree.map(lambda *pair: jnp.stack(pair), *own)
+    masks = jnp.stack([mask, mask[:, ::-1]])
+    state, outputs = jax.vmap(run, (0, 0, 1, 0), (0, 1))(weights, state, projected, masks)
+    last, first = zip(*state, strict=True)
+    return [(swap_axes(outputs[:, 0]), last), (swap_axes(outputs[::-1, 1]), first)]
 
 
 class Encoder(Layer):

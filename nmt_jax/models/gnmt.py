@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from nmt_jax.errors import UserError
-from nmt_jax.models.attention import Attention, Memory, Scores
+from nmt_jax.models.attention import Attention, Memory, Reading, Scores
 from nmt_jax.models.cells import Cell
 from nmt_jax.models.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.encoders import layer_output
@@ -68,14 +68,18 @@ class FeedbackBottom(BottomLayer):
         self, state: PyTree, inputs: Sequences, memory: Memory
     ) -> tuple[PyTree, tuple[Sequences, Sequences, Scores]]:
         def step(weights: PyTree, carry: PyTree, projected: Array) -> PyTree:
-            cell, feed, attention, memory = weights
-            state, previous_q = carry
-            a, p = self.attention_class.attend(attention, previous_q[:, None], memory)
-            state, q = self.cell_class.step(cell, state, projected + feed(a[:, 0]))
-            return (state, q), (q, a[:, 0], p[:, 0])
+            (cell, feed, attend), (state, previous_q) = weights, carry
+            a, p = attend(previous_q)
+            state, q = self.cell_class.step(cell, state, projected + feed(a))
+            return (state, q), (q, a, p)
 
-        weights = self.cell.weights, self.feed, self.attention.weights, memory
-        return masked_scan(step, weights, state, self.cell.project(inputs), remat=self.remat)
+        def run(own: FeedbackBottom, state: PyTree, inputs: Sequences, memory: Memory) -> PyTree:
+            attend = Reading(own.attention_class, own.attention.weights, memory)
+            weights = own.cell.weights, own.feed, attend
+            projected = own.cell.project_sequences(inputs)
+            return masked_scan(step, weights, state, projected, dtype=own.dtype)
+
+        return self.recomputed(run, state, inputs, memory)
 
 
 class FeedForwardBottom(BottomLayer):

@@ -1,6 +1,8 @@
 """Products with weight matrices. All of them pass through `matmul`, which owns precision."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -11,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from nmt_jax.models.quantization import SCALES, int8_product
+from nmt_jax.models.scan import Deferred
 
 Child = TypeVar("Child", bound="Layer")
 
@@ -33,8 +36,18 @@ def kernel_gradient(
     return _product(x.T, cotangent).astype(dtype)
 
 
+def float32_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
+    """While a float32 model is traced, makes exact the products of parts that bypass `matmul`."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
+
+
 def _product(x: Array, kernel: Array) -> Array:
-    return jnp.dot(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+    # Left to itself, a GPU would round float32 operands to TF32, and a TPU to bfloat16.
+    precision = "highest" if kernel.dtype == jnp.float32 else "default"
+    x = x.astype(kernel.dtype)
+    return jnp.dot(x, kernel, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _matmul_backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -50,7 +63,7 @@ _matmul.defvjp(
 
 
 @struct.dataclass
-class Linear:
+class Linear(Deferred):
     """A weight matrix as a callable pytree, which can enter a scan where a Flax module cannot."""
 
     kernel: Shaped[Array, "i o"]
@@ -65,7 +78,7 @@ class Layer(nn.Module):
 
     Attributes:
         dtype: The precision of the operands of its weight products.
-        remat: Whether its loops recompute each step in the backward pass, to save memory.
+        remat: Whether the backward pass runs its loops again, to save memory.
         delta: GNMT's bound on cell states and residual sums, if they are clipped.
         int8: Whether its matrices are in 8 bits, for inference. Otherwise they are float32.
     """
@@ -94,6 +107,10 @@ class Layer(nn.Module):
 
     def as_linear(self, kernel: Array, scales: Array | None) -> Linear:
         return Linear(kernel.astype(self.dtype)) if scales is None else Linear(kernel, scales)
+
+    def recomputed(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """`method(self, *arguments)`. With `remat`, the backward pass keeps just the arguments."""
+        return (nn.remat(method) if self.remat else method)(self, *arguments)
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
         """Declares a layer inside this one, with the same settings."""

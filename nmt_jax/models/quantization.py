@@ -34,7 +34,7 @@ def int8_product(
 ) -> Float[Array, "rows o"]:
     """`x @ kernel` in 8 bits, summed in 32. Each row has its own scale, so none affects another."""
     values, row_scales = to_int8(x, axis=1)
-    sums = jnp.dot(values, kernel, preferred_element_type=jnp.int32)
+    sums = jnp.dot(values, kernel, precision="default", preferred_element_type=jnp.int32)
     return sums * (row_scales[:, None] / 127**2) * scales[None]
 
 

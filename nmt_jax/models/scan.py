@@ -1,8 +1,13 @@
-"""The one loop over time, with a backward pass that forms weight gradients after the loop.
+"""The one loop over time, with a backward pass that keeps all it can out of the loop.
 
-Differentiating `lax.scan` adds a small outer product to every weight gradient at every step.
-Here the backward loop only collects the cotangent of each product, and each weight gradient is
-then one large product over all steps.
+Differentiating `lax.scan` stores a dozen values at each step, and adds a small outer product to
+every weight gradient. Here, for any step function:
+
+1. The forward loop stores the states, and the results of the step's `Deferred` calls. An
+   accelerator stores the states alone, and replays those calls later, for all steps at once.
+2. The backward loop differentiates one step at a time, given those results, and collects their
+   cotangents. It repeats the step's element-wise work, which fuses, but none of its products.
+3. The gradient of each `Deferred` is formed over all steps at once.
 """
 
 import functools
@@ -11,11 +16,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, PyTree
 
-from nmt_jax.models.linear import Linear, kernel_gradient, matmul
-
 Step = Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+
+# Steps in a trip of an accelerator's loop. A trip stores all its results at once.
+UNROLL, _LONG_UNROLL = 8, 4
+
+
+class Deferred:
+    """Marks a pytree of weights that a step calls with one array, such as a `Linear`.
+
+    It must also take the arrays of all steps at once, along a new first axis.
+    """
 
 
 def masked_scan(
@@ -26,13 +41,13 @@ def masked_scan(
     mask: Bool[Array, "batch time"] | None = None,
     *,
     reverse: bool = False,
-    remat: bool = False,
+    dtype: DTypeLike = jnp.float32,
 ) -> tuple[PyTree, PyTree]:
     """Runs `step(weights, state, input) -> state, output` along batch-major sequences.
 
     Where `mask` is false, the state passes through unchanged and the output is zero. `weights`
-    must hold every array that `step` reads besides its state and its input. With `remat`, the
-    backward pass recomputes the inside of each step instead of storing it.
+    must hold every array that `step` reads besides its state and its input. The backward pass
+    stores its cotangents in `dtype`, which is that of the products that they go on to.
 
     Returns:
         The final state and the batch-major outputs.
@@ -49,80 +64,140 @@ def masked_scan(
 
         return jax.tree.map(where_real, new_state, state), jax.tree.map(where_real, output)
 
-    sequences = _swap_axes((inputs, mask))
-    state, outputs = _scan(masked_step, reverse, remat, weights, state, sequences)
-    return state, _swap_axes(outputs)
+    sequences = swap_axes((inputs, mask))
+    state, outputs = _scan(masked_step, reverse, jnp.dtype(dtype), weights, state, sequences)
+    return state, swap_axes(outputs)
 
 
-def _swap_axes(tree: PyTree) -> PyTree:
+def swap_axes(tree: PyTree) -> PyTree:
+    """From batch-major to time-major, or back."""
     return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _scan(
-    step: Step, reverse: bool, remat: bool, weights: PyTree, state: PyTree, inputs: PyTree
-) -> Any:
-    return jax.lax.scan(functools.partial(step, weights), state, inputs, reverse=reverse)
-
-
-class _Tap:
-    """Stands in for a `Linear` during one step, and exposes both factors of its gradient.
-
-    It records each input, and adds to each product a probe of zeros, whose gradient is the
-    product's cotangent.
-    """
-
-    def __init__(self, linear: Linear, probes: list[Array] | None) -> None:
-        self._kernel, self._probes = jax.lax.stop_gradient(linear.kernel), probes
-        self.inputs: list[Array] = []
-        self.products: list[Array] = []
-
-    def __call__(self, x: Array) -> Array:
-        product = matmul(x, self._kernel)
-        if self._probes is not None:
-            product += self._probes[len(self.inputs)]
-        self.inputs.append(x.astype(self._kernel.dtype))
-        self.products.append(product)
-        return product
-
-
-def _flatten(weights: PyTree) -> tuple[list[Any], Any, list[int]]:
-    """Leaves with each `Linear` kept whole, their structure, and the positions of the `Linear`s."""
-    leaves, structure = jax.tree.flatten(weights, is_leaf=lambda node: isinstance(node, Linear))
-    return leaves, structure, [i for i, leaf in enumerate(leaves) if isinstance(leaf, Linear)]
+def _scan(step: Step, reverse: bool, _: Any, weights: PyTree, state: PyTree, inputs: PyTree) -> Any:
+    # The same loop as in `_forward`, because `vmap` needs the two to batch along one axis.
+    return _loop(functools.partial(step, weights), weights, state, inputs, reverse)
 
 
 def _forward(
-    step: Step, reverse: bool, remat: bool, weights: PyTree, state: PyTree, inputs: PyTree
+    step: Step, reverse: bool, _: Any, weights: PyTree, state: PyTree, inputs: PyTree
 ) -> Any:
-    def run(weights: PyTree, state: PyTree, inputs: PyTree, probes: PyTree) -> Any:
-        def tapped_step(state: PyTree, now: PyTree) -> Any:
-            x, probes = now
-            leaves, structure, linears = _flatten(weights)
-            for i in linears:
-                leaves[i] = _Tap(leaves[i], probes.get(i))
-            state, output = step(structure.unflatten(leaves), state, x)
-            factors = {i: leaves[i].inputs for i in linears}
-            return state, (output, factors, {i: leaves[i].products for i in linears})
+    def advance(state: PyTree, x: PyTree) -> Any:
+        (new_state, output), calls = _watched(step, weights, state, x)
+        return new_state, (output, state, calls)
 
-        body = jax.checkpoint(tapped_step, prevent_cse=False) if remat else tapped_step
-        state, (outputs, *taps) = jax.lax.scan(body, state, (inputs, probes), reverse=reverse)
-        return (state, outputs), taps
-
-    _, (_, products) = jax.eval_shape(run, weights, state, inputs, {})
-    probes = jax.tree.map(jnp.zeros_like, products)
-    result, pullback, (factors, _) = jax.vjp(run, weights, state, inputs, probes, has_aux=True)
-    return result, (pullback, factors)
+    state, (outputs, states, calls) = _loop(advance, weights, state, inputs, reverse)
+    return (state, outputs), (weights, states, inputs, calls)
 
 
-def _backward(step: Step, reverse: bool, remat: bool, residuals: Any, cotangent: Any) -> Any:
-    pullback, factors = residuals
-    weights_gradient, state_gradient, inputs_gradient, products_gradient = pullback(cotangent)
-    leaves, structure, linears = _flatten(weights_gradient)
-    for i in linears:
-        for x, product_gradient in zip(factors[i], products_gradient[i], strict=True):
-            leaves[i] = Linear(leaves[i].kernel + kernel_gradient(x, product_gradient, x.dtype))
-    return structure.unflatten(leaves), state_gradient, inputs_gradient
+def _backward(step: Step, reverse: bool, dtype: Any, residuals: Any, cotangents: Any) -> Any:
+    weights, states, inputs, stored = residuals
+    # A CPU lacks arithmetic, and an accelerator lacks memory and time to launch each store.
+    replay = jax.vmap(lambda state, x: _watched(step, weights, state, x)[1])
+    arguments, results = jax.lax.platform_dependent(
+        cpu=lambda: stored, default=lambda: replay(states, inputs)
+    )
+    leaves, structure = jax.tree.flatten(weights, is_leaf=_is_deferred)
+    plain = {i: x for i, x in enumerate(leaves) if not _is_deferred(x)}
+
+    def known_step(plain: PyTree, state: PyTree, x: PyTree, results: PyTree) -> Any:
+        weights = jax.tree.unflatten(structure, [plain.get(i, x) for i, x in enumerate(leaves)])
+        return _watched(step, weights, state, x, results)[0]
+
+    def retreat(carry: PyTree, now: PyTree) -> Any:
+        (d_state, d_plain), (d_output, *known) = carry, now
+        more, d_state, *d_known = jax.vjp(known_step, plain, *known)[1]((d_state, d_output))
+        return (d_state, jax.tree.map(_add, d_plain, more)), d_known
+
+    start = cotangents[0], jax.tree.map(jnp.zeros_like, plain)
+    sequences = cotangents[1], states, inputs, results
+    carry, (d_inputs, d_results) = _loop(retreat, weights, start, sequences, not reverse, dtype)
+    d_state, d_plain = carry
+
+    def all_steps(deferred: PyTree) -> Any:
+        return {i: list(map(function, arguments[i])) for i, function in deferred.items()}
+
+    gradients = d_plain | jax.vjp(all_steps, {i: leaves[i] for i in arguments})[1](d_results)[0]
+    return jax.tree.unflatten(structure, map(gradients.get, range(len(leaves)))), d_state, d_inputs
 
 
 _scan.defvjp(_forward, _backward)
+
+
+def _is_deferred(node: Any) -> bool:
+    return isinstance(node, Deferred)
+
+
+def _add(total: Array, more: Array) -> Array:
+    return total if more.dtype == jax.dtypes.float0 else total + more  # Integers have no gradient.
+
+
+def _watched(step: Step, weights: PyTree, state: PyTree, x: PyTree, known: PyTree = None) -> Any:
+    """A step's result, with the arguments and the results of the calls to each `Deferred`.
+
+    `known` results take the place of the calls' own, which then only carry the gradient back.
+    """
+    leaves, structure = jax.tree.flatten(weights, is_leaf=_is_deferred)
+    arguments: dict[int, list[Any]] = {i: [] for i, x in enumerate(leaves) if _is_deferred(x)}
+    results: dict[int, list[Any]] = {i: [] for i in arguments}
+
+    def call(i: int, argument: Array) -> PyTree:
+        result = leaves[i](argument)
+        if known is not None:
+            result = jax.tree.map(_stand_in, known[i][len(results[i])], result)
+        arguments[i].append(argument)
+        results[i].append(result)
+        return result
+
+    calling = [functools.partial(call, i) if i in results else x for i, x in enumerate(leaves)]
+    return step(jax.tree.unflatten(structure, calling), state, x), (arguments, results)
+
+
+@jax.custom_jvp
+def _stand_in(known: Array, computed: Array) -> Array:
+    return known
+
+
+_stand_in.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
+@struct.dataclass
+class _Stored:
+    """A pytree with each array once, such as an h that is both a state and a call's argument."""
+
+    arrays: list[Array]
+    places: tuple[tuple[int, Any], ...] = struct.field(pytree_node=False)  # With each leaf's type.
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, tree: PyTree, dtype: Any) -> "_Stored":
+        leaves, structure = jax.tree.flatten(tree)
+        arrays = {id(x): x.astype(dtype) if x.dtype == jnp.float32 else x for x in leaves}
+        places = tuple((list(arrays).index(id(x)), x.dtype) for x in leaves)
+        return cls(list(arrays.values()), places, structure)
+
+    def restored(self) -> PyTree:
+        pairs = ((self.arrays[i], dtype) for i, dtype in self.places)
+        return self.structure.unflatten(x if x.dtype == t else x.astype(t) for x, t in pairs)
+
+
+def _loop(
+    body: Any, weights: PyTree, carry: PyTree, inputs: PyTree, reverse: bool, dtype: Any = None
+) -> Any:
+    """`lax.scan`, unrolled on an accelerator. A backward loop gives the `dtype` of its stores."""
+
+    def trip(carry: PyTree, x: PyTree) -> tuple[PyTree, _Stored]:
+        carry, outputs = body(carry, x)
+        if dtype is None:
+            return carry, _Stored.of(outputs, jnp.float32)
+        # Without the barrier, XLA computes each cotangent again in the kernel that stores it.
+        return carry, jax.lax.optimization_barrier(_Stored.of(outputs, dtype))
+
+    # A step of several calls has many kernels anyway, and each copy takes long to compile.
+    is_long = sum(map(_is_deferred, jax.tree.leaves(weights, is_leaf=_is_deferred))) > 1
+    is_symbolic = jax.export.is_symbolic_dim(jax.tree.leaves(inputs)[0].shape[0])
+    unroll = 1 if is_symbolic else _LONG_UNROLL if is_long else UNROLL
+    scan = functools.partial(jax.lax.scan, trip, carry, inputs, reverse=reverse)
+    carry, stored = jax.lax.platform_dependent(cpu=scan, default=lambda: scan(unroll=unroll))
+    return carry, stored.restored()

@@ -192,7 +192,8 @@ def initialize(model: Seq2Seq, key: Array) -> Variables:
     """Initial weights. Each depends on the key and on its own path alone."""
     tokens = jnp.zeros((1, 1), jnp.int32)
     variables = dict(model.init(key, tokens, tokens == 0, tokens))
-    if (bound := model.config.init_range) is not None:
+    if model.config.init_range is not None:
+        bound = float(model.config.init_range)  # JAX would refuse a large whole number.
 
         def uniform(path: Any, weight: Array) -> Array:
             own_key = jax.random.fold_in(key, zlib.crc32(jax.tree_util.keystr(path).encode()))

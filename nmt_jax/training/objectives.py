@@ -45,9 +45,6 @@ class Totals:
     count: Float[Array, ""]
     metrics: dict[str, Float[Array, ""]]
 
-    def with_metrics(self, more: dict[str, Float[Array, ""]]) -> "Totals":
-        return Totals(self.loss, self.count, self.metrics | more)
-
     def flatten(self) -> dict[str, Float[Array, ""]]:
         return self.metrics | {"loss": self.loss, "count": self.count}
 
@@ -79,11 +76,14 @@ class MaximumLikelihood:
         rows = jnp.arange(len(batch.source)) if rows is None else rows
         dropout = Dropout.for_rows(model.config.dropout, key, rows)
         features = model(batch.source, batch.source != PAD, batch.target_input, dropout=dropout)
-        smoothing = self.config.label_smoothing
-        losses, nll = model.token_losses(features, batch.target, smoothing=smoothing)
+        smoothing, real = self.config.label_smoothing, batch.target != PAD
+        if type(model).token_losses is Seq2Seq.token_losses:
+            loss, nll = model.softmax.summed_losses(features, batch.target, real, smoothing)
+        else:
+            losses = model.token_losses(features, batch.target, smoothing=smoothing)
+            loss, nll = (jnp.sum(x, where=real) for x in losses)
 
-        real = batch.target != PAD
         tokens, sentences = (jnp.sum(x, dtype=jnp.float32) for x in (real, real[:, 0]))
-        metrics = {"nll": jnp.sum(nll, where=real), "tokens": tokens, "sentences": sentences}
+        metrics = {"nll": nll, "tokens": tokens, "sentences": sentences}
         count = tokens if self.config.per == "token" else sentences
-        return Totals(jnp.sum(losses, where=real), count, metrics)
+        return Totals(loss, count, metrics)
