@@ -24,7 +24,6 @@ from typing import Any
 
 import numpy as np
 from absl import flags
-from flax import traverse_util
 
 from experiments import process
 from experiments.arguments import Arguments
@@ -32,9 +31,9 @@ from experiments.benchmarks.contenders import opennmt
 from experiments.benchmarks.contenders.workload import Workload
 from experiments.benchmarks.presets import CONTENDERS, PRESETS, BenchmarkConfig, make_workload
 from nmt_jax import UserError
-from nmt_jax.bundle import expected_weights
 from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.models import ModelConfig, build_model
+from nmt_jax.training.usage import Work
 
 logger = logging.getLogger("nmt_jax")
 
@@ -83,21 +82,10 @@ def main(argv: Sequence[str]) -> None:
 
 
 def flops_per_token(config: ModelConfig, work: Workload) -> float:
-    """In weight products, for each real target token: 2 a weight forward, and 4 backward."""
-    model = build_model(config, work.vocab_size, work.vocab_size)
-    weights = traverse_util.flatten_dict(expected_weights(model)["params"], sep="/")
-    sources, targets, sentences = np.sum(
-        [[np.sum(x != PAD) for x in (b.source, b.target, b.target[:, 0])] for b in work.batches], 0
-    )
-
-    def uses(name: str) -> int:
-        if name.startswith("encoder") or name.endswith("key_kernel"):
-            return sources
-        if name.endswith("_embedding"):
-            return targets if config.tie_embeddings else 0
-        return sentences if name.startswith("bridge") else targets
-
-    return 6 * float(sum(x.size * uses(n) for n, x in weights.items() if x.ndim == 2) / targets)
+    """In weight products, for each real target token."""
+    each = Work.of(build_model(config, work.vocab_size, work.vocab_size))
+    targets = sum(np.count_nonzero(batch.target != PAD) for batch in work.batches)
+    return sum(map(each.in_batch, work.batches)) / int(targets)
 
 
 def _check(names: Sequence[str]) -> None:

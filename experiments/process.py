@@ -7,6 +7,7 @@ import platform
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import jax
 from tqdm import tqdm
@@ -14,7 +15,8 @@ from tqdm import tqdm
 from nmt_jax.data.cache import cache_folder
 from nmt_jax.errors import UserError, is_out_of_memory
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_ACCELERATORS = "nvidiactl", "dxg", "kfd", "accel0", "vfio/0"  # In /dev: NVIDIA, WSL, AMD, TPUs.
 
 
 class _AboveProgressBar(logging.Handler):
@@ -31,7 +33,11 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
     logger.propagate = False
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     _cache_compilations()
-    _keep_freed_memory()
+    if not _expects_accelerator():
+        _keep_freed_memory()
+        _fuse_outputs()
+        # The extra `plan` brings CUDA's compiler alone, and JAX would report the rest as missing.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     try:
         main(sys.argv[1:])
         sys.stdout.flush()
@@ -61,4 +67,19 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_ARENA_MAX, 1)
+        # Only the main thread's arena can keep them. One for all threads would slow compiling.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def _fuse_outputs() -> None:
+    """A CPU then makes one pass over a cell's gates. Only the environment can ask for that."""
+    flag, flags = "--xla_backend_extra_options", os.environ.get("XLA_FLAGS", "")
+    if flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}=xla_cpu_use_multi_output_fusion=true".strip()
+
+
+def _expects_accelerator() -> bool:
+    """Asking JAX would start it, after which it takes no settings and joins no cluster."""
+    if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
+        return not platforms.startswith("cpu")
+    return any(Path("/dev", name).exists() for name in _ACCELERATORS)

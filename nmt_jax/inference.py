@@ -1,21 +1,23 @@
 """Trained models on batches of token ids: the compiled search and scoring, and their shapes."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, PyTree
 
+from nmt_jax import progress
 from nmt_jax.data.batching import Batch, make_batch, pad
 from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sample
 from nmt_jax.decoding.ensembles import log_mean_probability
 from nmt_jax.decoding.protocol import Step
 from nmt_jax.models import Memory, Seq2Seq
+from nmt_jax.models.linear import float32_products
 from nmt_jax.models.seq2seq import Variables
 
 Ids = Sequence[int]
@@ -26,13 +28,19 @@ _FULL_BATCH_WIDTH, _FULL_BATCH_BEAM = 64, 16
 
 
 class Inference:
-    """One model, or an ensemble with one vocabulary, on one device."""
+    """One model, or an ensemble with one vocabulary. Each device takes its own rows of a batch."""
 
     def __init__(
-        self, models: Sequence[Seq2Seq], variables: Sequence[Variables], never_output: Ids
+        self,
+        models: Sequence[Seq2Seq],
+        variables: Sequence[Variables],
+        never_output: Ids,
+        devices: Sequence[Any] | None = None,
     ) -> None:
         self._models, self._never_output = tuple(models), tuple(never_output)
-        self._variables = jax.device_put(tuple(variables), jax.local_devices()[0])
+        self._mesh = Mesh(np.array(devices or jax.local_devices()), ("rows",))
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        self._variables = jax.device_put(tuple(variables), everywhere)
 
     def search(
         self,
@@ -55,52 +63,70 @@ class Inference:
         hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
         batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
 
-        def start(members: list[int], rows: int, width: int) -> tuple[list[int], Hypotheses]:
+        def run(members: list[int], rows: int, width: int) -> Hypotheses:
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
-            return members, _search(
+            return _search(
                 self._variables,
                 pad((sources[i] for i in members), rows, width),
                 caps,
                 seeds,
                 {name: np.float32(value) for name, value in traced.items()},
-                models=self._models,
+                models=self._models_in(config.precision),
+                mesh=self._mesh,
                 never_output=self._never_output,
                 max_length=config.length_cap(width),
                 keep_attention=keep_attention,
                 **static,
             )
 
-        # The next batch starts before this one is read, so the device works while the host does.
-        started = itertools.starmap(start, _batches([len(ids) for ids in sources], batch_size))
-        upcoming = next(started, None)
-        while upcoming:
-            (members, found), upcoming = upcoming, next(started, None)
-            found = jax.device_get(found)
+        for members, found in self._in_batches(run, [len(ids) for ids in sources], batch_size):
             for row, i in enumerate(members):
                 yield i, Hypotheses._make(None if x is None else x[row] for x in found)
 
-    def score(self, sources: Sequence[Ids], targets: Sequence[Ids], batch_size: int) -> np.ndarray:
+    def score(
+        self, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
+    ) -> np.ndarray:
         """log P(target | source), EOS included, for each pair."""
-        lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
-        scores = np.zeros(len(sources))
-        for members, rows, width in _batches(lengths, batch_size):
+
+        def run(members: list[int], rows: int, width: int) -> Array:
             sides = [sources[i] for i in members], [targets[i] for i in members]
             batch = make_batch(*sides, rows, (width, width))
-            scores[members] = np.asarray(_score(self._variables, batch, self._models))[
-                : len(members)
-            ]
+            return _score(self._variables, batch, self._models_in(config.precision), self._mesh)
+
+        lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
+        scores = np.zeros(len(sources))
+        for members, found in self._in_batches(run, lengths, config.batch_size):
+            scores[members] = found[: len(members)]
         return scores
 
+    def _models_in(self, precision: str) -> tuple[Seq2Seq, ...]:
+        if precision == "float32":
+            return self._models
+        return tuple(model.clone(dtype=jnp.dtype(precision)) for model in self._models)
 
-def _batches(lengths: Sequence[int], batch_size: int) -> Iterator[tuple[list[int], int, int]]:
+    def _in_batches(
+        self, run: Callable[[list[int], int, int], PyTree], lengths: Sequence[int], batch_size: int
+    ) -> Iterator[tuple[list[int], PyTree]]:
+        """The next batch starts before one is read, so the devices work while the host does."""
+        started = ((x[0], run(*x)) for x in _batches(lengths, batch_size, self._mesh.size))
+        upcoming, advance = next(started, None), progress.counter()
+        while upcoming:
+            (members, found), upcoming = upcoming, next(started, None)
+            yield members, jax.device_get(found)
+            advance(len(members))
+
+
+def _batches(
+    lengths: Sequence[int], batch_size: int, devices: int = 1
+) -> Iterator[tuple[list[int], int, int]]:
     """Indices of similar length with their padded shape. Powers of two keep compilations few."""
     waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    most_rows, start = min(batch_size, _power_of_two(len(lengths))), 0
+    most_rows, start = min(batch_size, _power_of_two(-(-len(lengths) // devices))), 0
     while start < len(waiting):
         width = max(_LEAST_WIDTH, _power_of_two(lengths[waiting[start]]))
-        rows = max(1, min(most_rows, batch_size * _FULL_BATCH_WIDTH // width))
+        rows = devices * max(1, min(most_rows, batch_size * _FULL_BATCH_WIDTH // width))
         yield waiting[start : start + rows], rows, width
         start += rows
 
@@ -113,22 +139,42 @@ def model_step(
     model: Seq2Seq, variables: Variables, memory: Memory, never_output: Ids = ()
 ) -> Step:
     """The search's view of a model, given one sentence's memory without a batch axis."""
+    # Matrices are rounded before the loop. In it, widening and rounding again cancel.
+    variables = _with_matrices(variables, jnp.float32, model.dtype)
 
     def step(state: PyTree, token: Int[Array, ""]) -> PyTree:
         batch_of_one = jax.tree.map(lambda x: x[None], (memory, state, token[None]))
-        decoded = model.apply(variables, *batch_of_one, method="decode")
+        weights = _with_matrices(variables, model.dtype, jnp.float32)
+        decoded = model.apply(weights, *batch_of_one, method="decode")
         features, attention, state = jax.tree.map(lambda x: x[0], decoded)
-        log_probs: Any = model.apply(variables, features[0], method="log_probs")
+        log_probs: Any = model.apply(weights, features[0], method="log_probs")
         banned = np.isin(np.arange(len(log_probs)), never_output)
         return jnp.where(banned, -jnp.inf, log_probs), attention[0], state
 
     return step
 
 
+def _with_matrices(variables: Variables, before: Any, after: Any) -> Variables:
+    def convert(x: Array) -> Array:
+        return x.astype(after) if x.ndim == 2 and x.dtype == before else x
+
+    return jax.tree.map(convert, variables)
+
+
+def _by_rows(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
+    """`function(shared, rows)` on each device, so that no search waits for another's last step."""
+    if mesh is None or mesh.size == 1:
+        return function
+    whole, split = PartitionSpec(), PartitionSpec("rows")
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
+    )
+
+
 _STATIC = "max_length", "keep_attention", "beam_size", "nbest", "shrinking", "samples"
 
 
-@functools.partial(jax.jit, static_argnames=("models", "never_output", *_STATIC))
+@functools.partial(jax.jit, static_argnames=("models", "mesh", "never_output", *_STATIC))
 def _search(
     variables: tuple[Variables, ...],
     source: Int[Array, "batch source"],
@@ -138,33 +184,44 @@ def _search(
     *,
     models: tuple[Seq2Seq, ...],
     never_output: tuple[int, ...],
+    mesh: Mesh | None = None,
     **static: Any,
 ) -> Hypotheses:
-    def one_sentence(encoded: PyTree, mask: Array, cap: Array, seed: Array) -> Hypotheses:
-        memories, states = zip(*encoded, strict=True)
-        members = zip(models, variables, memories, strict=True)
-        step = ensemble([model_step(*member, never_output) for member in members])
-        options = {"bos_id": BOS, "eos_id": EOS, "length_cap": cap, **traced, **static}
-        if "temperature" in traced:
-            key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
-            return sample(step, states, key, **options)
-        return beam_search(step, states, source_mask=mask, **options)
+    def search_rows(shared: PyTree, rows: PyTree) -> Hypotheses:
+        (variables, traced), (source, caps, seeds) = shared, rows
 
-    mask = source != PAD
-    members = zip(models, variables, strict=True)
-    encoded = [model.apply(weights, source, mask, method="encode") for model, weights in members]
-    return jax.vmap(one_sentence)(encoded, mask, caps, seeds)
+        def one_sentence(encoded: PyTree, mask: Array, cap: Array, seed: Array) -> Hypotheses:
+            memories, states = zip(*encoded, strict=True)
+            members = zip(models, variables, memories, strict=True)
+            step = ensemble([model_step(*member, never_output) for member in members])
+            options = {"bos_id": BOS, "eos_id": EOS, "length_cap": cap, **traced, **static}
+            if "temperature" in traced:
+                key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
+                return sample(step, states, key, **options)
+            return beam_search(step, states, source_mask=mask, **options)
+
+        mask, members = source != PAD, zip(models, variables, strict=True)
+        encoded = [model.apply(own, source, mask, method="encode") for model, own in members]
+        return jax.vmap(one_sentence)(encoded, mask, caps, seeds)
+
+    with float32_products(models[0].dtype):
+        return _by_rows(search_rows, mesh)((variables, traced), (source, caps, seeds))
 
 
-@functools.partial(jax.jit, static_argnames="models")
+@functools.partial(jax.jit, static_argnames=("models", "mesh"))
 def _score(
-    variables: tuple[Variables, ...], batch: Batch, models: tuple[Seq2Seq, ...]
+    variables: tuple[Variables, ...],
+    batch: Batch,
+    models: tuple[Seq2Seq, ...],
+    mesh: Mesh | None = None,
 ) -> Float[Array, " batch"]:
-    def log_probs(model: Seq2Seq) -> Array:
-        features = model(batch.source, batch.source != PAD, batch.target_input)
-        return -model.token_losses(features, batch.target)[1]
+    def score_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:
+        members = []
+        for model, weights in zip(models, variables, strict=True):
+            bound = model.bind(weights)
+            features = bound(batch.source, batch.source != PAD, batch.target_input)
+            members.append(-bound.token_losses(features, batch.target)[1])
+        return jnp.sum(jnp.where(batch.target != PAD, log_mean_probability(members), 0), axis=-1)
 
-    members = [
-        log_probs(model.bind(weights)) for model, weights in zip(models, variables, strict=True)
-    ]
-    return jnp.sum(jnp.where(batch.target != PAD, log_mean_probability(members), 0), axis=-1)
+    with float32_products(models[0].dtype):
+        return _by_rows(score_rows, mesh)(variables, batch)

@@ -109,8 +109,14 @@ class Translator:
         windows = iter(lambda: dict(itertools.islice(numbered, window)), {})
         return (x for lines in windows for x in self._search(lines, config, nbest, attention))
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
-        """log P(target | source) of each pair, in nats, with the end of the sentence."""
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str], *, precision: str | None = None
+    ) -> list[float]:
+        """log P(target | source) of each pair, in nats, with the end of the sentence.
+
+        `precision` is "float32" or "bfloat16", in place of the model's own setting.
+        """
+        config = self.bundles[0].config.decode.update({"precision": precision} if precision else {})
         source_ids = [self.tokenizers.source.encode(line) for line in _clean(sources)]
         target_ids = [self.tokenizers.target.encode(line) for line in _clean(targets)]
         check_aligned("sources", source_ids, "targets", target_ids)
@@ -120,8 +126,7 @@ class Translator:
                     raise UserError(
                         f"{side} line {number} has {len(ids)} tokens; the limit is {MAX_TOKENS}."
                     )
-        batch_size = self.bundles[0].config.decode.batch_size
-        return self._inference.score(source_ids, target_ids, batch_size).tolist()
+        return self._inference.score(source_ids, target_ids, config).tolist()
 
     def _search(
         self, lines: dict[int, str], config: DecodeConfig, nbest: int, attention: bool

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 from pathlib import Path
@@ -23,8 +24,13 @@ def configure_jax(name, value):
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
+# The workers, and the processes that they start, share a GPU. A TPU can have only one owner.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if importlib.util.find_spec("libtpu") and not jax.config.jax_platforms:
+    configure_jax("jax_platforms", "cpu")
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # The extra `plan` has no cuDNN.
 configure_jax("jax_numpy_rank_promotion", "raise")
-configure_jax("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
+configure_jax("jax_default_matmul_precision", "highest")  # For the tests' own products.
 # Tiny models spend their time compiling, which these make up to four times as fast on a CPU.
 # XLA aborts at a flag that it does not know, so the others are for the releases that have them.
 configure_jax("jax_optimization_level", "O0")

@@ -202,3 +202,21 @@ def test_diverged_weights_are_named():
     )
     with pytest.raises(UserError, match="no finite score"):
         Translator(broken).translate(["el gato"])
+
+
+def test_bfloat16_on_request_rounds_and_changes_little(toy_workdir):
+    translator = Translator.load(toy_workdir)
+    sources = (toy_workdir / "dev.source.txt").read_text("utf-8").splitlines()[:8]
+    exact, rounded = (
+        [found[0] for found in translator.stream(sources, precision=x)]
+        for x in ("float32", "bfloat16")
+    )
+    texts, log_probs = [x.text for x in exact], [x.log_prob for x in exact]
+    assert [x.text for x in rounded] == texts
+    for found in (
+        [x.log_prob for x in rounded],
+        translator.score(sources, texts, precision="bfloat16"),
+    ):
+        assert 1e-4 < np.abs(np.subtract(found, log_probs)).max() < 0.1
+    with pytest.raises(UserError, match="precision must be"):
+        translator.score(sources, texts, precision="float16")

@@ -31,6 +31,7 @@ class BenchmarkConfig(Settings):
     precision: str = setting("float32", "Of products.", choices=("float32", "bfloat16"))
     batch_tokens: int = setting(4096, "Source plus target, with padding.", at_least=2)
     buckets: int = setting(8, "Batch shapes.", at_least=1)
+    pad_to: int = setting(1, "Lengths and rows are multiples of this.", at_least=1, at_most=128)
     steps: int = setting(20, "Timed updates.", at_least=1)
     sentences: int = setting(512, "Timed translations.", at_least=1)
     output_tokens: int = setting(12, "Steps of every search.", at_least=1)
@@ -62,6 +63,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "bfloat16",
         "batch_tokens": 8192,
         "buckets": 4,
+        "pad_to": 8,
         "steps": 50,
         "output_tokens": 30,
         "max_minutes": 7,
@@ -72,7 +74,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 def make_workload(config: BenchmarkConfig) -> Workload:
     """All but the model, which differs between contenders."""
     sources, targets, vocab_size = (_random if config.data == "random" else _named)(config)
-    batches = Batches(sources, targets, tokens=config.batch_tokens, shapes=config.buckets)
+    batches = Batches(
+        sources, targets, tokens=config.batch_tokens, shapes=config.buckets, multiple=config.pad_to
+    )
     order = np.random.default_rng(0).permutation(len(sources.lengths))
     sides = [[ids.tolist() for ids in side.take(order)] for side in (sources, targets)]
     return Workload(
@@ -84,6 +88,7 @@ def make_workload(config: BenchmarkConfig) -> Workload:
         batches=[batches.get(*divmod(step, len(batches))) for step in range(config.steps)],
         sources=sides[0][: config.sentences],
         output_tokens=config.output_tokens,
+        pad_to=config.pad_to,
     )
 
 

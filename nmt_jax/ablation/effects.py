@@ -8,7 +8,10 @@ from nmt_jax.models.encoders import FIRST_RESIDUAL_LAYER
 from nmt_jax.models.seq2seq import ARCHITECTURES
 from nmt_jax.training import RunConfig
 
-_BOOKKEEPING = "train.checkpoint_every train.keep_checkpoints train.log_every train.score_test"
+_BOOKKEEPING = (
+    "train.checkpoint_every train.keep_checkpoints train.log_every train.score_test "
+    "train.profile_from train.profile_steps"
+)
 _ONLY_FOR_SCHEDULES = {
     "schedule.follows schedule.patience schedule.trials": ("patience",),
     "schedule.decay_from": ("linear", "halving"),

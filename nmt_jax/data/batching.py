@@ -65,7 +65,8 @@ class Batches:
     """Every pair once an epoch. `get(epoch, i)` is a pure function, so two integers resume it.
 
     A batch holds `sentences` pairs, or else as many as fit in `tokens`, but at least one. With
-    `group_by_length` false, which needs `sentences`, each batch is a uniform sample.
+    `group_by_length` false, which needs `sentences`, each batch is a uniform sample. Widths are
+    multiples of `multiple`, and so are the most rows that fit in `tokens`.
     """
 
     def __init__(
@@ -77,11 +78,15 @@ class Batches:
         sentences: int | None = None,
         shapes: int,
         group_by_length: bool = True,
+        multiple: int = 1,
         seed: int = 0,
     ) -> None:
         self._sources, self._targets, self._seed = sources, targets, seed
         self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
         self._lengths = np.stack([sources.lengths, targets.lengths + 1], axis=1)
+        self.tokens = self._lengths.sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.
+        self.pairs, self._multiple = len(self._lengths), multiple
+        self._lengths += -self._lengths % multiple
         if group_by_length:
             self._shapes = choose_shapes(self._lengths, shapes)
         else:
@@ -96,12 +101,19 @@ class Batches:
 
     def get(self, epoch: int, index: int, part: int = 0, parts: int = 1) -> Batch:
         """A batch, or one of several runs of its rows, all of one shape."""
-        if epoch != self._epoch:
-            self._epoch, self._plan = epoch, self._make_plan(epoch)
-        members, rows, widths = self._plan[index]
+        members, rows, widths = self._plan_of(epoch)[index]
         rows = -(-rows // parts)
         members = members[part * rows : (part + 1) * rows]
         return make_batch(self._sources.take(members), self._targets.take(members), rows, widths)
+
+    def shapes(self, epoch: int) -> list[tuple[int, ...]]:
+        """The rows and the two widths of each batch."""
+        return [(rows, *widths.tolist()) for _, rows, widths in self._plan_of(epoch)]
+
+    def _plan_of(self, epoch: int) -> list[tuple[np.ndarray, int, Any]]:
+        if epoch != self._epoch:
+            self._epoch, self._plan = epoch, self._make_plan(epoch)
+        return self._plan
 
     def _make_plan(self, epoch: int) -> list[tuple[np.ndarray, int, Any]]:
         rng, plan = np.random.default_rng([self._seed, epoch]), []
@@ -117,7 +129,8 @@ class Batches:
                 rng.permutation(np.flatnonzero(buckets == bucket)),
                 self._shapes[bucket],
             )
-            most = self._sentences or max(1, self._tokens // widths.sum())
+            room = max(1, self._tokens // widths.sum())
+            most = self._sentences or room - room % self._multiple or room
             # Even parts, because a small last batch would weigh as much as a full one.
             groups = np.array_split(members, -(-len(members) // most))
             plan += [(group, len(groups[0]), widths) for group in groups]

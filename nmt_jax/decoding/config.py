@@ -42,7 +42,10 @@ class DecodeConfig(Settings):
         None, "Sample at this temperature instead of searching.", at_least=0.001, at_most=1000
     )
     seed: int = _search(0, "Seeds the sampling.", at_least=0, below=2**31)
-    batch_size: int = _search(64, "Sentences decoded together.", at_least=1, at_most=65536)
+    batch_size: int = _search(64, "Sentences at once on a device.", at_least=1, at_most=65536)
+    precision: str = _search(
+        "float32", "Of the operands of weight products.", choices=("float32", "bfloat16")
+    )
 
     def length_cap(self, source_length: int) -> int:
         """The most output tokens, EOS included, for a source of this many."""

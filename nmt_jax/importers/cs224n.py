@@ -157,4 +157,4 @@ def _mean_log_prob(bundle: Bundle, pairs: Sequence[tuple[str, str]]) -> float:
     sources = [tokenizers.source.encode(source)[:MAX_TOKENS] for source, _ in tried]
     targets = [tokenizers.target.encode(target)[:MAX_TOKENS] for _, target in tried]
     inference = Inference([bundle.model], [bundle.variables], never_output=())
-    return float(inference.score(sources, targets, bundle.config.decode.batch_size).mean())
+    return float(inference.score(sources, targets, bundle.config.decode).mean())

@@ -55,6 +55,13 @@ class TrainConfig(Settings):
         at_least=1,
         at_most=64,
     )
+    pad_to: int | None = setting(
+        None,
+        "Pad a batch's lengths, and each device's rows, to a multiple of this. "
+        "Unset: 1 if the run starts on a CPU, and 8 elsewhere.",
+        at_least=1,
+        at_most=128,
+    )
     micro_batches: int = setting(
         1,
         "Accumulate each device's gradient in this many parts.",
@@ -80,7 +87,7 @@ class TrainConfig(Settings):
         resumable=True,
     )
     remat: bool = setting(
-        False, "Recompute each time step in the backward pass, to save memory.", resumable=True
+        False, "Run each layer again in the backward pass, to save memory.", resumable=True
     )
     eval_every: int | None = _adjustable(
         None, "Steps between scores on dev. Unset: an epoch, but from 50 to 2000 steps."
@@ -94,6 +101,10 @@ class TrainConfig(Settings):
     checkpoint_every: int = _adjustable(500, "Steps between checkpoints. Dev scores add more.")
     keep_checkpoints: int = _adjustable(3, "Latest checkpoints kept, beside the best.")
     log_every: int = _adjustable(10, "Steps between lines of metrics.jsonl.")
+    profile_from: int | None = _adjustable(
+        None, "Write a profiler trace to the workdir's profile folder, from this step."
+    )
+    profile_steps: int = _adjustable(5, "Steps in that trace.")
     score_test: bool = setting(
         True, "Score the test set at the end. Turn it off while tuning.", resumable=True
     )
@@ -101,6 +112,10 @@ class TrainConfig(Settings):
     def precision_on(self, platform: str) -> str:
         """The precision of weight products on a kind of device: "cpu", "gpu" or "tpu"."""
         return self.precision or ("float32" if platform == "cpu" else "bfloat16")
+
+    def pad_to_on(self, platform: str) -> int:
+        """An accelerator multiplies whole tiles, and a CPU would only pay for the padding."""
+        return self.pad_to or (1 if platform == "cpu" else 8)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

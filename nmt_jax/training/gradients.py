@@ -20,13 +20,13 @@ def row_count(batch: PyTree) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def divide(batch: PyTree, *parts: int) -> tuple[PyTree, np.ndarray]:
-    """Adds rows of padding until `parts` divide the batch. Returns it with the rows' numbers.
+def divide(batch: PyTree, *parts: int, multiple: int = 1) -> tuple[PyTree, np.ndarray]:
+    """The batch in `parts` of a `multiple` of rows, with padding at its end, and the rows' numbers.
 
     With several hosts, each passes its own run of the batch's rows, and all runs are equally long.
     """
     rows = row_count(batch)
-    extra = -rows % math.prod(parts)
+    extra = -rows % (math.prod(parts) * multiple)
 
     def pad(x: np.ndarray) -> np.ndarray:
         padding = np.full((extra, *x.shape[1:]), PAD, x.dtype)

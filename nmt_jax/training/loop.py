@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -10,20 +11,23 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from nmt_jax.bundle import Bundle
+from nmt_jax.bundle import Bundle, model_for
 from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
 from nmt_jax.models.seq2seq import Variables
+from nmt_jax.progress import shown
 from nmt_jax.training import hosts
 from nmt_jax.training.checkpoints import Checkpoints, DamagedCheckpoint
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.history import History
 from nmt_jax.training.optimizers import TrainState
+from nmt_jax.training.profiling import Profiler
 from nmt_jax.training.record import Record
-from nmt_jax.training.reporting import Reporter
+from nmt_jax.training.reporting import Reporter, TimeLeft
 from nmt_jax.training.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.signals import deferred_signals
-from nmt_jax.training.strategies import Strategy
+from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.usage import Work, host_peak
 from nmt_jax.training.validation import DevScores, perplexity, score_dev
 from nmt_jax.training.workdir import Workdir
 
@@ -48,7 +52,7 @@ class Loop:
     batches: Batches
     dev: Sequence[Pair]
     prepare: Prepare
-    strategy: Strategy
+    strategy: DataParallel
     checkpoints: Checkpoints
     workdir: Workdir
     started: float
@@ -56,20 +60,31 @@ class Loop:
     def __post_init__(self) -> None:
         self.config, self.progress = self.record.config, self.record.progress
         self.last_step = last_step(self.config.train, len(self.batches))
+        self._work = Work.of(model_for(self.config.model, self.record.tokenizers))
 
     def run(self) -> None:
         config, progress = self.config.train, self.progress
         eval_every = config.eval_every or min(max(len(self.batches), 50), 2000)
         with hosts.together():
+            self._compile()
             history = History(self.workdir, progress.step) if hosts.is_leader() else None
-        reporter = Reporter(history, progress.step, self.last_step, config.log_every)
+        time_left = TimeLeft(self.last_step, config.max_minutes, eval_every)
+        reporter = Reporter(history, progress.step, config.log_every, time_left, self._peak())
+        first = config.profile_from if hosts.is_leader() else None
+        profiled = range(first, first + config.profile_steps) if first else range(0)
+        profiler = Profiler(self.workdir.profile, profiled)
         poll = hosts.Poll([0, progress.seconds])
-        with deferred_signals() as signals, contextlib.closing(reporter):
+        with (
+            deferred_signals() as signals,
+            contextlib.closing(reporter),
+            contextlib.closing(profiler),
+        ):
             if config.init_from and not progress.best_merit:  # The model to beat.
                 self._score(reporter, scheduled=True)
                 self._save()
             while not self.reason_to_stop():
-                self._update(reporter)
+                with profiler.step(progress.step + 1, self.state):
+                    self._update(reporter)
                 signal, progress.seconds = poll([max(signals, default=0), self._seconds()])
                 scheduled = progress.step % eval_every == 0
                 scores = scheduled or self.reason_to_stop()
@@ -86,6 +101,29 @@ class Loop:
                     self._score(reporter, scheduled=False)
             signals[:] = filter(None, hosts.gather(max(signals, default=0)))
         logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
+
+    def _compile(self) -> None:
+        """Compiles the shapes of the coming epoch, or of as much of it as the run will reach."""
+        if self.reason_to_stop():
+            return
+        start, length = self.progress.step, len(self.batches)
+        shapes = functools.cache(self.batches.shapes)
+        coming = range(start, min(start + length, self.last_step or start + length))
+        steps = sorted({shapes(x // length)[x % length]: x for x in reversed(coming)}.values())
+        logger.info("Compiling %d batch shape%s.", len(steps), "s" * (len(steps) > 1))
+        batches = (self.prepare(self.state.variables, self._pairs(step), step) for step in steps)
+        with shown("Compiling", len(steps), "shapes"):
+            self.strategy.compile(self.state, batches, uses_sgd(self.config.schedule, start))
+
+    def _peak(self) -> float | None:
+        """None where most of the work is in samples, whose operations are not counted."""
+        if self.config.objective.kind != "ml" or not hosts.is_leader():
+            return None
+        return host_peak(self.config.train.precision_on(jax.default_backend()))
+
+    def _pairs(self, step: int) -> Batch:
+        epoch, index = divmod(step, len(self.batches))
+        return self.batches.get(epoch, index, jax.process_index(), jax.process_count())
 
     def _save(self) -> None:
         self.checkpoints.save(self.strategy.fetch(self.state), self.record)
@@ -109,17 +147,17 @@ class Loop:
             delta = np.array(
                 clipping_delta(progress.first_delta, step, progress.horizon), "float32"
             )
-            variables = {**self.state.variables, "clipping": {"delta": delta}}
+            variables = self.state.variables | self.strategy.place({"clipping": {"delta": delta}})
             self.state = self.state._replace(variables=variables)
-        epoch, index = divmod(step, len(self.batches))
-        pairs = self.batches.get(epoch, index, jax.process_index(), jax.process_count())
+        pairs = self._pairs(step)
         batch = self.prepare(self.state.variables, pairs, step)
         rate = learning_rate(schedule, step, progress.horizon, progress.plateau.trials)
         sgd = uses_sgd(schedule, step)
         self.state, sums = self.strategy.step(self.state, batch, step, rate, sgd)
         progress.step += 1
         position = {"step": progress.step, "epoch": progress.step / len(self.batches)}
-        reporter.add(position | {"seconds": self._seconds(), "learning_rate": rate}, sums)
+        position |= {"seconds": self._seconds(), "learning_rate": rate}
+        reporter.add(position, sums | {"operations": self._work.in_batch(pairs)})
 
     def _score(self, reporter: Reporter, scheduled: bool) -> None:
         """Scores dev, and keeps the model if it is the best so far."""
@@ -133,11 +171,11 @@ class Loop:
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
             progress.best_step, progress.best_merit = progress.step, merit
             hosts.on_leader(lambda: bundle.save(self.workdir.model, overwrite=True))
-        shown = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
-        reporter.add_scores(progress.step, shown)
+        values = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
+        reporter.add_scores(progress.step, values)
         search = "greedy " if greedy else ""
         line = f"Step %d: dev perplexity %.2f, {search}BLEU %.2f%s"
-        logger.info(line, progress.step, *shown.values(), ", the best so far." if is_best else ".")
+        logger.info(line, progress.step, *values.values(), ", the best so far." if is_best else ".")
         # A score that only marks a stop must not change how a resumed run continues.
         if scheduled and self.config.schedule.kind == "patience":
             self._apply_patience(scores.merit(self.config.schedule.follows)[0])

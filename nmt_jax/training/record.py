@@ -16,12 +16,14 @@ class Progress:
     Attributes:
         horizon: The steps that the schedule counts against, fixed at the first start.
         first_delta: The clipping bound that the run started from, if the model has one.
+        pad_to: The multiple of the batches' lengths, fixed at the first start.
         scored_step: The last step at which dev was scored.
         best_merit: What made `best_step` the best; see `DevScores.merit`.
     """
 
     horizon: int | None
     first_delta: float | None = None
+    pad_to: int = 1
     step: int = 0
     seconds: float = 0.0
     scored_step: int = 0

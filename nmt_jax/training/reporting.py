@@ -1,5 +1,6 @@
 """From each step's sums to the progress bar and the lines of the history."""
 
+import dataclasses
 import logging
 import math
 import statistics
@@ -10,41 +11,68 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
+from nmt_jax import progress
 from nmt_jax.errors import UserError
 from nmt_jax.training.history import History
+from nmt_jax.training.usage import peak_memory
 from nmt_jax.training.validation import perplexity
 
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 20
-_SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal to hold a bar.
+
+
+@dataclasses.dataclass
+class TimeLeft:
+    """Until a limit ends the run, from the pace of recent steps and the length of a dev score."""
+
+    last_step: int | None
+    max_minutes: float | None
+    eval_every: int
+    step_seconds: deque[float] = dataclasses.field(default_factory=lambda: deque(maxlen=200))
+    score_seconds: float = 0.0
+
+    def after(self, step: int, seconds: float) -> float | None:
+        """None if only the dev score can end the run."""
+        limits = [max(0, 60 * self.max_minutes - seconds)] if self.max_minutes else []
+        if self.last_step:
+            scores = math.ceil(self.last_step / self.eval_every) - step // self.eval_every
+            training = (self.last_step - step) * statistics.fmean(self.step_seconds)
+            limits.append(training + scores * self.score_seconds)
+        return min(limits, default=None)
 
 
 class Reporter:
     """Takes each step's sums, and reads them one step late so that the device never waits."""
 
     def __init__(
-        self, history: History | None, step: int, last_step: int | None, every: int
+        self, history: History | None, step: int, every: int, left: TimeLeft, peak: float | None
     ) -> None:
-        """With no `history`, as on every host but the leader, it only watches the gradient."""
-        self._history, self._last_step, self._every = history, last_step, every
+        """With no `history`, as on every host but the leader, it only watches the gradient.
+
+        `peak` is the operations a second that this host's devices can do.
+        """
+        self._history, self._every, self._left, self._peak = history, every, left, peak
         self._bar = tqdm(
             initial=step,
-            total=last_step,
+            total=left.last_step,
             disable=None if history else True,
-            bar_format=("{percentage:3.0f}%|{bar}| " if last_step else "") + "{desc}",
+            bar_format=("{percentage:3.0f}%|{bar}| " if left.last_step else "") + "{desc}",
             dynamic_ncols=True,
         )
         self._unread: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._skips_in_a_row = 0
-        self._step_seconds: deque[float] = deque(maxlen=25)
-        self._written = self._shown = time.monotonic()
+        self._written = self._shown = self._waited = time.monotonic()
 
-    def add(self, position: dict[str, Any], sums: dict[str, jax.Array]) -> None:
+    def add(self, position: dict[str, Any], sums: dict[str, Any]) -> None:
         """Notes an update. `position` has its "step" and whatever else belongs in its line."""
-        if self._unread and (earlier := self._read())["step"] % self._every == 0:
-            self._write(earlier)
+        if self._unread:
+            earlier = self._read()
+            if earlier["step"] % self._every == 0:
+                self._write(earlier)
+            elif time.monotonic() - self._shown > progress.SECONDS_BETWEEN_LINES:
+                self._show(earlier | self._means())
         self._unread = position, sums
 
     def flush(self) -> None:
@@ -53,7 +81,8 @@ class Reporter:
             self._write(self._read())
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        """Adds dev scores to the line of the latest step."""
+        """Adds dev scores, which were taken since `wait`, to the line of the latest step."""
+        self._left.score_seconds = time.monotonic() - self._waited
         self._write((self._read() if self._unread else {"step": step}) | scores)
 
     def wait(self) -> None:
@@ -61,6 +90,7 @@ class Reporter:
         if self._unread:
             jax.block_until_ready(self._unread[1])
             self._sums["seconds"] += time.monotonic() - self._written
+        self._waited = time.monotonic()
 
     def close(self) -> None:
         self._bar.close()
@@ -82,20 +112,27 @@ class Reporter:
         self._bar.update()
         return position
 
+    def _means(self) -> dict[str, float]:
+        """Of the updates since the last line."""
+        sums = self._sums
+        if not sums["updates"]:
+            return {}
+        seconds = sums["seconds"] or time.monotonic() - self._written
+        means = {
+            "loss": sums["loss"] / sums["count"],
+            "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
+            "tokens_per_second": sums["tokens"] / seconds,
+            "peak_memory_bytes": peak_memory(),
+        }
+        if self._peak:
+            means["share_of_peak"] = sums["operations"] / seconds / self._peak
+        if "reward" in sums:
+            means["reward"] = sums["reward"] / sums["sentences"]
+        return means | {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
+
     def _write(self, record: dict[str, Any]) -> None:
-        sums, now = self._sums, time.monotonic()
-        if sums["updates"]:
-            seconds = sums["seconds"] or now - self._written
-            self._step_seconds.append(seconds / sums["updates"])
-            record |= {
-                "loss": sums["loss"] / sums["count"],
-                "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
-                "tokens_per_second": sums["tokens"] / seconds,
-            }
-            record |= {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
-            if "reward" in sums:
-                record["reward"] = sums["reward"] / sums["sentences"]
-            self._show(record, now)
+        sums, record = self._sums, record | self._means()
+        self._show(record)
         if sums["skipped"]:
             record["skipped_steps"] = int(sums["skipped"])
             logger.warning("Skipped %d updates whose gradient was not finite.", sums["skipped"])
@@ -103,19 +140,27 @@ class Reporter:
             self._history.add(record)
         self._sums, self._written = defaultdict(float), time.monotonic()
 
-    def _show(self, record: dict[str, Any], now: float) -> None:
-        step, last = record["step"], self._last_step
+    def _show(self, record: dict[str, Any]) -> None:
+        if "loss" not in record:
+            return
+        step, last, updates = record["step"], self._left.last_step, int(self._sums["updates"])
+        pace = self._sums["tokens"] / record["tokens_per_second"] / updates
+        self._left.step_seconds.extend([pace] * updates)
         status = (
             f"step {step}{f'/{last}' if last else ''}, epoch {record['epoch']:.2f}, perplexity "
             f"{record['train_perplexity']:.2f}, {record['tokens_per_second']:,.0f} target tokens/s"
         )
         if "reward" in record:
             status += f", reward {record['reward']:.3f}"
-        if last:
-            pace = statistics.median_low(self._step_seconds)  # A median ignores compilations.
-            status += f", {tqdm.format_interval(pace * (last - step))} left"
+        if "share_of_peak" in record:
+            status += f", {record['share_of_peak']:.0%} of peak"
+        status += f", {record['peak_memory_bytes'] / 2**30:.1f} GiB"
+        if (left := self._left.after(step, record["seconds"])) is not None:
+            status += f", {tqdm.format_interval(left)} left"
         if not self._bar.disable:
             self._bar.set_description_str(status)
-        elif now - self._shown > _SECONDS_BETWEEN_LINES:
+        elif time.monotonic() - self._shown > progress.SECONDS_BETWEEN_LINES:
             logger.info("%s", status)
-            self._shown = now
+        else:
+            return
+        self._shown = time.monotonic()

@@ -15,6 +15,7 @@ from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspaced_text
 from nmt_jax.files import PathLike, write_lines
 from nmt_jax.models import build_model
+from nmt_jax.progress import shown
 from nmt_jax.training import hosts
 from nmt_jax.training.config import RunConfig
 from nmt_jax.training.failures import explained
@@ -104,7 +105,8 @@ def _final_scores(config: RunConfig, splits: Splits[Corpus], folder: Workdir) ->
     translator, results = Translator(bundle), {}
     for name in ("dev", "test") if config.train.score_test else ("dev",):
         sources, references = zip(*getattr(splits, name), strict=True)
-        hypotheses = translator.translate(sources)
+        with shown(f"Translating {name}", len(sources), "sentences"):
+            hypotheses = translator.translate(sources)
         write_lines(folder.text(name, "hypothesis"), hypotheses)
         results[name] = evaluate(
             hypotheses,

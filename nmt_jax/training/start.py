@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,14 +19,14 @@ from nmt_jax.models import ModelConfig, Seq2Seq, initialize
 from nmt_jax.models.quantization import FIRST_DELTA
 from nmt_jax.models.seq2seq import Variables
 from nmt_jax.training.checkpoints import Checkpoints
-from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
+from nmt_jax.training.config import HORIZON_FLAGS, RunConfig, TrainConfig
 from nmt_jax.training.loop import Loop, Prepare, last_step
 from nmt_jax.training.objectives import MaximumLikelihood
 from nmt_jax.training.optimizers import Optimizer
 from nmt_jax.training.pipeline.strategy import Pipelined
 from nmt_jax.training.record import Progress, Record
 from nmt_jax.training.reinforcement import MixedObjective, RewardedBatch
-from nmt_jax.training.strategies import DataParallel, Strategy
+from nmt_jax.training.strategies import DataParallel
 from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def prepare_loop(
 ) -> Loop:
     """The loop, ready for its next step. The workdir is only read, so a refusal keeps it."""
     corpus = corpus_digests(splits)
-    checkpoints, cache = Checkpoints(workdir.checkpoints), Cache(config.data.cache_dir)
+    checkpoints = Checkpoints(workdir.checkpoints)
     earlier, origin = checkpoints.latest(), None
     if earlier:
         config = _check_resume(config, corpus, earlier.record)
@@ -46,26 +47,18 @@ def prepare_loop(
     else:
         config, tokenizers, origin = first_start(config, splits, workdir)
 
-    settings = config.train
-    batches = Batches(
-        *encode_corpus(splits.train, tokenizers, config.data.max_length, cache),
-        tokens=settings.batch_tokens,
-        sentences=settings.batch_sentences,
-        shapes=settings.buckets,
-        group_by_length=settings.group_by_length,
-        seed=settings.seed,
-    )
-    model = model_for(config.model, tokenizers)
-    dtype = jnp.dtype(settings.precision_on(jax.default_backend()))
-    model = model.clone(dtype=dtype, remat=settings.remat)
-    optimizer = Optimizer(config.optimizer)
-    prepare, strategy = _make_update(config, model, tokenizers.target, optimizer)
+    settings, platform = config.train, jax.default_backend()
+    pad_to = earlier.record.progress.pad_to if earlier else settings.pad_to_on(platform)
+    batches = make_batches(config, splits.train, tokenizers, pad_to)
+    model = for_training(model_for(config.model, tokenizers), settings, platform)
+    prepare, strategy = make_update(config, model, tokenizers.target, jax.devices())
 
     if earlier:
         progress, state = earlier.record.progress, strategy.place(earlier.state)
         logger.info("Resuming after step %d.", progress.step)
     else:
-        progress = Progress(horizon=config.schedule.steps or last_step(settings, len(batches)))
+        horizon = config.schedule.steps or last_step(settings, len(batches))
+        progress = Progress(horizon=horizon, pad_to=pad_to)
         variables = origin.variables if origin else initialize(model, jax.random.key(settings.seed))
         if config.model.clipping:  # A model that has a bound goes on from it.
             variables = {"clipping": {"delta": jnp.float32(FIRST_DELTA)}} | variables
@@ -102,12 +95,33 @@ def first_start(
     return config, tokenizers, None
 
 
-def _make_update(
-    config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, optimizer: Optimizer
-) -> tuple[Prepare, Strategy]:
+def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_to: int) -> Batches:
+    settings, cache = config.train, Cache(config.data.cache_dir)
+    return Batches(
+        *encode_corpus(corpus, tokenizers, config.data.max_length, cache),
+        tokens=settings.batch_tokens,
+        sentences=settings.batch_sentences,
+        shapes=settings.buckets,
+        group_by_length=settings.group_by_length,
+        multiple=pad_to,
+        seed=settings.seed,
+    )
+
+
+def for_training(model: Seq2Seq, settings: TrainConfig, platform: str) -> Seq2Seq:
+    return model.clone(dtype=jnp.dtype(settings.precision_on(platform)), remat=settings.remat)
+
+
+def make_update(
+    config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, devices: Sequence[Any]
+) -> tuple[Prepare, DataParallel]:
+    optimizer = Optimizer(config.optimizer, model.dtype)
     options: dict[str, Any] = {
         "seed": config.train.seed,
         "micro_batches": config.train.micro_batches,
+        "row_multiple": config.train.pad_to_on(devices[0].platform),
+        "dtype": model.dtype,
+        "devices": devices,
     }
     if (stages := config.train.model_parallel) > 1:
         options |= {"stages": stages, "pieces": config.train.pipeline_pieces}

@@ -10,6 +10,7 @@ from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation import evaluate
 from nmt_jax.inference import Inference
+from nmt_jax.progress import shown
 from nmt_jax.translator import Translator
 
 _MOST_NLL = 700.0  # Its exponential is still a float.
@@ -34,7 +35,8 @@ def mean_nll(bundle: Bundle, pairs: Sequence[Pair]) -> float:
     source_ids = [tokenizers.source.encode(pair.source)[:MAX_TOKENS] for pair in pairs]
     target_ids = [tokenizers.target.encode(pair.target)[:MAX_TOKENS] for pair in pairs]
     inference = Inference([bundle.model], [bundle.variables], never_output=())
-    log_probs = inference.score(source_ids, target_ids, config.decode.batch_size)
+    with shown("Scoring dev", len(pairs), "sentences"):
+        log_probs = inference.score(source_ids, target_ids, config.decode)
     return -float(log_probs.sum()) / sum(len(ids) + 1 for ids in target_ids)
 
 
@@ -45,7 +47,8 @@ def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
 
     sources, references = zip(*pairs, strict=True)
     search = {"beam_size": 1, "temperature": None} if greedy else {}
-    hypotheses = Translator(bundle).translate(sources, **search)
+    with shown("Translating dev", len(pairs), "sentences"):
+        hypotheses = Translator(bundle).translate(sources, **search)
     tokenizer = bundle.config.evaluation.bleu_tokenizer
     scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
     return DevScores(nll, scores["bleu"])

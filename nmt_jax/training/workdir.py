@@ -30,6 +30,7 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.results = self.path / "results.json"
+        self.profile = self.path / "profile"
         self.failure = self.path / "failure.log"
 
     def text(self, split: str, side: str) -> Path:

@@ -69,3 +69,14 @@ def test_the_parts_of_a_batch_are_runs_of_its_rows(size):
         joined = np.concatenate([part.target for part in parts])
         assert (joined[: len(whole.target)] == whole.target).all()
         assert not joined[len(whole.target) :].any()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_widths_can_be_whole_tiles(size):
+    sources, targets = numbered_corpus()
+    batches = Batches(sources, targets, shapes=5, multiple=8, **size)
+    found = epoch(batches, 0)
+    assert sorted(members(found)) == list(range(500))
+    assert batches.shapes(0) == [(*x.source.shape, x.target.shape[1]) for x in found]
+    assert all(source % 8 == target % 8 == 0 for _, source, target in batches.shapes(0))
+    assert batches.tokens.tolist() == [sources.lengths.sum(), targets.lengths.sum() + 500]

@@ -1,13 +1,18 @@
 """Checks that need four devices. `test_strategies.py` runs this file in a process that has them."""
 
+import functools
+import re
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.inference import Inference
 from nmt_jax.training import train
-from tests.tiny import tiny_run
+from nmt_jax.training.mesh import make_mesh, share_out
+from tests.tiny import tiny_model, tiny_run
 from tests.training.test_reinforcement import mixed_update
 from tests.training.test_strategies import (
     UNEVEN,
@@ -16,6 +21,24 @@ from tests.training.test_strategies import (
     plain_update,
     update,
 )
+
+
+def check_matrices_are_shared_out(devices):
+    """Five of one shape take two turns, and the sixth matrix a third."""
+    matrices = [*np.random.default_rng(0).normal(size=(5, 3, 3)).astype("f4"), np.eye(2)]
+    run = jax.jit(functools.partial(share_out, make_mesh(devices, 1), lambda x: x @ x))
+    assert_same_update(run(matrices), [x @ x for x in matrices])
+    assert len(re.findall("dot_general", run.lower(matrices).as_text())) == 3
+
+
+def inference_on(devices):
+    model, variables = tiny_model("gnmt", layers=1)
+    sources = [[4 + i % 7] * (1 + i % 5) for i in range(11)]
+    inference, config = Inference([model], [variables], (), devices), DecodeConfig(batch_size=2)
+    assert len(inference._variables[0]["params"]["target_embedding"].devices()) == len(devices)
+    found = dict(inference.search(sources, range(11), config, 2, True))
+    return found, inference.score(sources, sources[::-1], config)
+
 
 if __name__ == "__main__":
     one, four = jax.devices()[:1], jax.devices()
@@ -32,6 +55,10 @@ if __name__ == "__main__":
     (samples, expected), spread = mixed_update(devices=one), mixed_update(micro_batches=2)
     jax.tree.map(np.testing.assert_array_equal, spread[0], samples)
     assert_same_update(spread[1], expected)
+
+    check_matrices_are_shared_out(four)
+    same = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(same, inference_on(four), inference_on(one))
 
     folder = Path(sys.argv[1])
     train(tiny_run(folder, {"train.max_steps": 3, "schedule.steps": 6}), folder / "four")

@@ -12,10 +12,9 @@ from nmt_jax.bundle import expected_weights
 from nmt_jax.data.batching import make_batch
 from nmt_jax.models import ModelConfig, build_model
 from nmt_jax.training import MaximumLikelihood, ObjectiveConfig, RunConfig, train
-from nmt_jax.training.gradients import step_seeds
+from nmt_jax.training.mesh import STAGE
 from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
 from nmt_jax.training.pipeline import schedule
-from nmt_jax.training.pipeline.layout import STAGE
 from nmt_jax.training.pipeline.strategy import Pipelined
 from nmt_jax.training.strategies import DataParallel
 from tests.tiny import random_weights, tiny_run
@@ -131,15 +130,9 @@ def test_gnmt_paper_is_spread_stays_so_and_lowers():
     for device in range(4):
         held = sum(x.addressable_shards[device].data.size for x in jax.tree.leaves(placed))
         assert 0.39 < held / (3 * count) < 0.40  # The weights and Adam's two moments.
-    state = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, "f4" if x.ndim else "i4", sharding=x.sharding),
-        placed,
-    )
+    state = strategy.outline(weights)
 
-    programs = (
-        strategy._gradient.trace(state.variables, *strategy._spread(BATCH), step_seeds(0, 0)),
-        strategy._update.trace(state, state.variables["params"], np.float32(1), np.bool_(False)),
-    )
+    programs = strategy.trace(state, BATCH)
     for program in programs:
         for platform in ("cuda", "tpu"):
             assert "callback" not in program.lower(lowering_platforms=(platform,)).as_text()

@@ -10,10 +10,9 @@ import optax
 import pytest
 
 from nmt_jax.data.batching import make_batch
-from nmt_jax.inference import _search
-from nmt_jax.models import softmax
+from nmt_jax.inference import _score, _search
+from nmt_jax.models import MultiplicativeAttention, register_attention, softmax
 from nmt_jax.training import MaximumLikelihood, RunConfig, reporting, train
-from nmt_jax.training.gradients import divide, step_seeds
 from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
 from nmt_jax.training.strategies import DataParallel
 from tests.tiny import ARCHITECTURES, VOCAB, tiny_model, tiny_run
@@ -28,13 +27,8 @@ def traced_step(architecture):
     """The step's two programs, in mixed precision and with micro-batches."""
     model, variables = tiny_model(architecture, dropout=0.1)
     objective = MaximumLikelihood(model.clone(dtype=jnp.bfloat16))
-    strategy = DataParallel(objective, OPTIMIZER, seed=0, micro_batches=2)
-    parts = divide(BATCH, jax.local_device_count(), 2)
-    state = jax.eval_shape(OPTIMIZER.init, variables)
-    return (
-        jax.jit(strategy._gradient).trace(variables, *parts, step_seeds(0, 0)),
-        strategy._update.trace(state, variables["params"], np.float32(1), np.bool_(False)),
-    )
+    strategy = DataParallel(objective, OPTIMIZER, seed=0, micro_batches=2, dtype=jnp.bfloat16)
+    return strategy.trace(strategy.outline(variables), BATCH)
 
 
 def operations(jaxpr, in_loop=False):
@@ -80,6 +74,52 @@ def test_mixed_precision_is_the_default_there_and_rounds_only_operands():
     assert any(x.invars[0].aval.dtype == jnp.bfloat16 for x in found if "dot" in x.primitive.name)
     rounded = {x.primitive.name for x in found for y in x.outvars if y.aval.dtype == jnp.bfloat16}
     assert not rounded & {"dot_general", "reduce_sum", "logistic", "tanh", "exp", "mul", "psum"}
+
+
+@register_attention("with a product of its own")
+class OwnProduct(MultiplicativeAttention):
+    @staticmethod
+    def score(weights, queries, keys):
+        return queries @ jnp.swapaxes(keys, 1, 2)
+
+
+@pytest.mark.parametrize("attention", ["additive", "with a product of its own"])
+def test_a1_float32_products_are_exact_on_every_device(attention):
+    model, variables = tiny_model("cs224n", layers=1, attention=attention)
+    strategy = DataParallel(MaximumLikelihood(model), OPTIMIZER, seed=0)
+    arrays = BATCH.source, np.ones(3, np.int32), np.zeros((3, 2), np.uint32), {}
+    static = {"models": (model,), "never_output": (), "beam_size": 2, "max_length": 9}
+    with jax.default_matmul_precision(None):
+        programs = [
+            *strategy.trace(strategy.outline(variables), BATCH),
+            _search.trace((variables,), *arrays, **static),
+            _score.trace((variables,), BATCH, (model,)),
+        ]
+        if attention == "additive":  # Our own parts are exact in a user's loop too.
+            loss = jax.grad(lambda x: MaximumLikelihood(model)(x, BATCH, jax.random.key(0)).loss)
+            programs.append(jax.jit(loss).trace(variables))
+        texts = [x.lower(lowering_platforms=("tpu",)).as_text() for x in programs]
+    for text in texts:
+        products = re.findall(r"stablehlo.dot_general.*", text)
+        assert products and all("[HIGHEST, HIGHEST]" in x for x in products)
+
+
+@pytest.mark.parametrize("sgd", [False, True])
+def test_after_the_switch_to_sgd_no_moment_is_computed(sgd):
+    model, variables = tiny_model("cs224n", layers=1)
+    strategy = DataParallel(
+        MaximumLikelihood(model), Optimizer(OptimizerConfig(kind="adam")), seed=0
+    )
+    update = strategy.trace(strategy.outline(variables), BATCH, sgd)[1]
+    assert (" power(" in update.lower().compile().as_text()) != sgd  # Adam's correction of bias.
+
+
+@pytest.mark.parametrize(("rows", "padded"), [(3, 3), (16, 16), (17, 24)])
+def test_rows_are_padded_to_whole_tiles_unless_they_are_few(rows, padded):
+    devices = jax.devices()[:1]
+    strategy = DataParallel(None, OPTIMIZER, seed=0, row_multiple=8, devices=devices)
+    batch, numbers = strategy._divide(make_batch([[4]] * rows, [[5]] * rows, rows, (2, 2)))
+    assert numbers.shape == (1, 1, padded) and np.count_nonzero(batch.source) == rows
 
 
 def test_a_step_donates_the_weights_and_the_optimiser():

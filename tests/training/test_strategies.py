@@ -101,8 +101,10 @@ def test_r6_compilations_are_bounded_by_the_buckets():
     sentences = Sentences.of([[5] * n for n in range(1, 61)] * 2)
     batches = Batches(sentences, sentences, tokens=500, shapes=3)
     strategy, state = strategy_for(0.0, counting)
+    strategy.compile(state, [batches.get(0, i) for i in range(len(batches))])
+    assert compiled
+    compiled.clear()
     for epoch in range(2):
-        compiled.clear()
         for i in range(len(batches)):
-            state, _ = strategy.step(state, batches.get(epoch, i), i, 0.01 / (i + 1), epoch == 1)
-        assert len(traced) == 3 and bool(compiled) == (epoch == 0)
+            state, _ = strategy.step(state, batches.get(epoch, i), i, 0.01 / (i + 1), False)
+    assert len(traced) == 3 and not compiled

@@ -22,23 +22,31 @@ from nmt_jax.training.strategies import DataParallel
 def measure(work: common.Workload) -> dict[str, Any]:
     device = jax.local_devices()[0]  # One, like the other contenders.
     model = build_model(ModelConfig(**work.model), work.vocab_size, work.vocab_size)
-    model = model.clone(dtype=jnp.dtype(work.precision))
+    dtype = jnp.dtype(work.precision)
     optimizer = Optimizer(OptimizerConfig(kind="adam", clip_norm=common.CLIP_NORM))
     loss = ObjectiveConfig(label_smoothing=common.LABEL_SMOOTHING)
-    objective = MaximumLikelihood(model, config=loss)
-    strategy = DataParallel(objective, optimizer, seed=0, devices=[device])
-    state = strategy.place(jax.jit(optimizer.init)(initialize(model, jax.random.key(0))))
+    objective = MaximumLikelihood(model.clone(dtype=dtype), config=loss)
+    strategy = DataParallel(
+        objective, optimizer, seed=0, row_multiple=work.pad_to, dtype=dtype, devices=[device]
+    )
+    state, compiled = strategy.start(initialize(model, jax.random.key(0))), False
 
     def run(batches: Sequence[Batch]) -> None:
-        nonlocal state
+        nonlocal state, compiled
+        if not compiled:  # The first call has one batch of each shape.
+            strategy.compile(state, batches)
+            compiled = True
         for step, batch in enumerate(batches):
             state, _ = strategy.step(state, batch, step, common.LEARNING_RATE, sgd=False)
         jax.block_until_ready(state)
 
     figures = work.time_training(run)
-    inference = Inference([model], [state.variables], never_output=[EOS])
+    inference = Inference([model], [state.variables], never_output=[EOS], devices=[device])
     config = DecodeConfig(
-        beam_size=common.BEAM_SIZE, batch_size=common.SEARCH_BATCH, max_length=work.output_tokens
+        beam_size=common.BEAM_SIZE,
+        batch_size=common.SEARCH_BATCH,
+        max_length=work.output_tokens,
+        precision=work.precision,
     )
     figures |= work.time_search(
         lambda sources: list(inference.search(sources, range(len(sources)), config, 1, False))

@@ -18,7 +18,7 @@ def measure(work: common.Workload) -> dict[str, Any]:
     from experiments.benchmarks.contenders.pytorch_model import GNMTv2
 
     device, mixed = "cuda" if torch.cuda.is_available() else "cpu", work.precision == "bfloat16"
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # As in JAX.
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # Allows TF32.
     model = GNMTv2(work.vocab_size, **work.model).to(device)
     optimizer = torch.optim.Adam(model.parameters(), common.LEARNING_RATE, fused=True)
 

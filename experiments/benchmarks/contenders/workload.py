@@ -38,6 +38,7 @@ class Workload:
     batches: list[Batch]
     sources: list[list[int]]
     output_tokens: int
+    pad_to: int = 1
 
     def time_training(self, run: Callable[[Sequence[Batch]], object]) -> dict[str, float]:
         """`run` makes an update of each batch, and waits for them. Each shape is warmed up."""

@@ -7,6 +7,7 @@ i-th layer, or zeros where a stage has fewer. Every other weight is on every sta
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,8 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
 from nmt_jax.models import Seq2Seq
-
-STAGE, REPLICA = "stage", "replica"  # The axes of the mesh.
+from nmt_jax.training.mesh import STAGE
 
 _FIRST_PIPELINED = {"encoder": 3, "decoder": 2}  # From here up, a stack's layers have one shape.
 _VOCABULARY_AXES = {"source_embedding": 0, "target_embedding": 0, "softmax_kernel": 1}
@@ -46,18 +46,20 @@ class Layout:
         """The tokens of each stage."""
         return -(-vocab_size // self.stages)
 
-    def to_stages(self, whole: PyTree) -> PyTree:
+    def to_stages(self, whole: PyTree, xp: ModuleType = np) -> PyTree:
+        """`xp` is NumPy, or `jax.numpy` for a tree that is being traced."""
+
         def pad(x: np.ndarray, axis: int, size: int) -> np.ndarray:
             extra = -size % self.stages
-            return np.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)])
+            return xp.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)])
 
         def convert(params: PyTree) -> PyTree:
             staged, slots = self._with_tables(params, pad), dict[tuple[str, str], list[PyTree]]()
             for stack, name, slot, _ in self.places():
                 slots.setdefault((stack, slot), []).append(staged[stack].pop(name))
             for (stack, slot), layers in slots.items():
-                layers += [jax.tree.map(np.zeros_like, layers[0])] * (self.stages - len(layers))
-                staged[stack][slot] = jax.tree.map(lambda *x: np.stack(x), *layers)
+                layers += [jax.tree.map(xp.zeros_like, layers[0])] * (self.stages - len(layers))
+                staged[stack][slot] = jax.tree.map(lambda *x: xp.stack(x), *layers)
             return staged
 
         return _map_weights(convert, whole)

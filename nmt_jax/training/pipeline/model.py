@@ -12,7 +12,8 @@ from jaxtyping import PyTree
 from nmt_jax.models import Dropout, ModelConfig
 from nmt_jax.models.seq2seq import Mask, Tokens, Variables
 from nmt_jax.models.softmax import Losses, Summary
-from nmt_jax.training.pipeline.layout import STAGE, Layout
+from nmt_jax.training.mesh import STAGE
+from nmt_jax.training.pipeline.layout import Layout
 from nmt_jax.training.pipeline.schedule import Rows, pipeline
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from nmt_jax.training.pipeline.layout import STAGE
+from nmt_jax.training.mesh import STAGE
 
 IDLE = -1
 

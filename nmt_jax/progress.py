@@ -1,0 +1,47 @@
+"""Signs of life during a long wait: a bar at a terminal, and otherwise lines in the log."""
+
+import contextlib
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10.0
+
+_counter: contextvars.ContextVar[Callable[[int], None]] = contextvars.ContextVar("counter")
+
+
+def counter() -> Callable[[int], None]:
+    """What counts finished work for the wait being shown, if any. Any thread may call it."""
+    return _counter.get(lambda _: None)
+
+
+@contextlib.contextmanager
+def shown(label: str, total: int, unit: str) -> Iterator[None]:
+    """Shows how many of `total` are counted. A thread does, as one compilation can take minutes."""
+    counts, ended, started = list[int](), threading.Event(), time.monotonic()
+
+    def show() -> None:
+        with tqdm(total=total, bar_format="{desc}", disable=None, leave=False, delay=1) as bar:
+            while not ended.wait(SECONDS_BETWEEN_LINES if bar.disable else 1):
+                elapsed = tqdm.format_interval(time.monotonic() - started)
+                status = f"{label}: {sum(counts):,} of {total:,} {unit} after {elapsed}"
+                if bar.disable:
+                    logger.info("%s", status)
+                else:
+                    bar.set_description_str(status, refresh=False)
+                    bar.update(0)
+
+    token, thread = _counter.set(counts.append), threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        _counter.reset(token)
+        ended.set()
+        thread.join()

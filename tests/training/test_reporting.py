@@ -1,0 +1,72 @@
+"""What a run shows of itself: progress, the time left, its use of the device, and a trace."""
+
+import gzip
+import json
+import logging
+import threading
+
+import jax
+import pytest
+
+from nmt_jax import progress
+from nmt_jax.training import train
+from nmt_jax.training.checkpoints import Checkpoints
+from nmt_jax.training.config import TrainConfig
+from nmt_jax.training.reporting import TimeLeft
+from tests.tiny import tiny_run
+from tests.training.watching import before_step, metrics
+
+
+def test_a_long_wait_shows_its_count(monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    seen = threading.Event()
+    monkeypatch.setattr(
+        progress.logger, "info", lambda _, x: x.startswith("Waiting: 2 of 5 parts") and seen.set()
+    )
+    with progress.shown("Waiting", 5, "parts"):
+        progress.counter()(2)
+        assert seen.wait(60)
+
+
+def test_the_time_left_counts_steps_dev_scores_and_the_limit_of_minutes():
+    left = TimeLeft(last_step=250, max_minutes=None, eval_every=100, score_seconds=30)
+    left.step_seconds.extend([1, 3])
+    assert [left.after(step, 0) for step in (50, 100, 249)] == [400 + 90, 300 + 60, 2 + 30]
+    left.max_minutes = 2
+    assert left.after(50, 100) == 20
+    assert TimeLeft(None, None, 100).after(50, 100) is None
+
+
+def test_a_run_compiles_first_logs_its_usage_and_traces_the_chosen_steps(
+    tmp_path, monkeypatch, caplog
+):
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, fun_name="", **__: "mlir" in event and events.append(fun_name)
+    )
+    before_step(monkeypatch, lambda step, state: events.append(step))
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.001)
+    monkeypatch.setattr(logging.getLogger("nmt_jax"), "propagate", True)
+    changes = {"train.profile_from": 3, "train.profile_steps": 2, "train.buckets": 2}
+    with caplog.at_level(logging.INFO, "nmt_jax"):
+        train(tiny_run(tmp_path, changes | {"model.clipping": True}), tmp_path / "run")
+
+    assert events.count("jit(_summed_gradient)") == 2
+    assert events[events.index(0) :][:6] == list(range(6))
+    for line in ("Compiling: ", "Scoring dev: ", "Translating test: ", "% of peak", " left"):
+        assert line in caplog.text
+    for record in metrics(tmp_path / "run"):
+        assert 0 < record["share_of_peak"] < 1 and record["peak_memory_bytes"] > 10_000
+    (trace,) = (tmp_path / "run/profile").rglob("perfetto_trace.json.gz")
+    found = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert {int(x["args"]["step_num"]) for x in found if "step_num" in x.get("args", ())} == {3, 4}
+
+
+def test_a_run_keeps_its_batches_on_another_kind_of_device(tmp_path, monkeypatch):
+    config = tiny_run(tmp_path, {"train.batch_tokens": 200, "train.max_steps": 1})
+    for steps, pad_to in [(1, 8), (2, 1)]:
+        monkeypatch.setattr(TrainConfig, "pad_to_on", lambda *_, pad_to=pad_to: pad_to)
+        train(config.update({"train.max_steps": steps}), tmp_path / "run")
+    assert Checkpoints(tmp_path / "run/checkpoints").read(2).record.progress.pad_to == 8
+    first, second = (x["epoch"] for x in metrics(tmp_path / "run"))
+    assert second == pytest.approx(2 * first)
