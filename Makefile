@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: quickstart test lint wheel-check opennmt
+.PHONY: quickstart test lint wheel-check accelerator-check opennmt
 
 quickstart: .venv/installed
 	$(BIN)/python -m experiments.train --recipe=quickstart --workdir=runs/quickstart
@@ -22,6 +22,10 @@ lint: .venv/installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Install the extra for your device first, and PyTorch for the baseline: EXTRAS=cuda,cs224n does both.
+accelerator-check: .venv/installed-$(EXTRAS)
+	$(BIN)/python -m experiments.benchmarks.accelerator_check
 
 wheel-check: .venv/installed
 	bash .ci/wheel

@@ -13,6 +13,7 @@ from types import ModuleType
 
 COMMANDS = {
     "train": "Train a model, or resume a run.",
+    "plan": "Say whether a run will fit, and how long it will take.",
     "translate": "Translate text.",
     "evaluate": "Score translations, and compare systems.",
     "export": "Write a model on its own, averaged or in 8 bits.",

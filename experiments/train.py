@@ -33,8 +33,8 @@ def main(argv: Sequence[str]) -> None:
             print(f"{split}: {line}")
 
 
-def add_run_flags(arguments: Arguments, workdir_help: str) -> None:
-    arguments.add(flags.DEFINE_string, "workdir", None, workdir_help, required=True)
+def add_run_flags(arguments: Arguments, workdir_help: str, *, needs_workdir: bool = True) -> None:
+    arguments.add(flags.DEFINE_string, "workdir", None, workdir_help, required=needs_workdir)
     arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
     arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
     arguments.add_settings(RunConfig)

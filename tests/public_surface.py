@@ -14,7 +14,7 @@ import nmt_jax_cli
 from tests.tiny import ROOT
 
 MODULES = ["ablation", "bundle", "data", "decoding", "evaluation", "importers", "models"]
-MODULES = ["nmt_jax", *(f"nmt_jax.{x}" for x in [*MODULES, "training", "tuning"])]
+MODULES = ["nmt_jax", *(f"nmt_jax.{x}" for x in [*MODULES, "planning", "training", "tuning"])]
 PINNED, REFERENCE = ROOT / "tests/fixtures/public_surface.txt", ROOT / "docs/flags.md"
 
 
@@ -72,7 +72,7 @@ def reference():
     ]
     for command in nmt_jax_cli.COMMANDS:
         text = help_of(command)
-        if command == "ablate":
+        if command in ("ablate", "plan"):
             text = text[: text.index("\ndata:")] + "\nIt also takes every setting of train.\n"
         parts += [f"## {command}", f"```text\n{text}```"]
     return "\n\n".join(parts) + "\n"

@@ -9,12 +9,12 @@ from tests.tiny import ROOT, python
 # A module may import only from later rows, and from itself.
 LAYERS = [
     ["experiments"],
-    ["ablation"],
+    ["ablation", "planning"],
     ["training", "tuning"],
     ["translator", "importers"],
     ["bundle", "inference"],
     ["models", "decoding", "data", "evaluation"],
-    ["config", "files", "recipes", "registry"],
+    ["config", "files", "progress", "recipes", "registry"],
     ["errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -1,0 +1,84 @@
+"""Says whether a run will fit, and how long it will take. Nothing is trained.
+
+  python -m experiments.plan --recipe=gnmt_v2_wmt --device=h100 --devices=8
+
+It takes the flags of train. h100 and a100 need no GPU, only the extra `plan`. Without a corpus,
+every batch is taken to be the largest that the settings allow.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from absl import flags
+
+from experiments import cluster, process
+from experiments.arguments import Arguments
+from experiments.train import add_run_flags, run_config
+from nmt_jax.planning import plan
+from nmt_jax.planning.machines import CARDS
+
+_MOST_SIMULATED = 64
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = Arguments(__doc__)
+    add, choice = arguments.add, flags.DEFINE_enum
+    add(choice, "device", "local", ["local", *CARDS], "local also times a few steps.")
+    add(flags.DEFINE_integer, "devices", None, "How many. Unset: all local ones, or one card.")
+    add(choice, "format", "text", ["text", "json"], "How the plan is printed.")
+    add_run_flags(arguments, "Not used.", needs_workdir=False)
+    cluster.add_flags(arguments)
+    given = arguments.parse(argv)
+    if given.device == "local" and 1 < (given.devices or 1) <= _MOST_SIMULATED:
+        with contextlib.suppress(RuntimeError):  # JAX has started, so it is too late to simulate.
+            jax.config.update("jax_num_cpu_devices", given.devices)
+    found = plan(run_config(arguments, given), device=given.device, devices=given.devices)
+    if given.format == "json":
+        print(json.dumps(found))
+    else:
+        print("\n".join(f"{label:22}{value}" for label, value in _rows(found)))
+
+
+def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Devices", "{devices} x {device}, in {precision}".format(**found)
+    yield "Parameters", f"{found['parameters']:,}"
+    if found["pairs"]:
+        yield "Pairs kept", f"{found['pairs']:,}"
+        yield "Steps in an epoch", f"{found['steps_per_epoch']:,}"
+    else:
+        yield "Corpus", "none, so every batch counts as the largest"
+    yield (
+        "Largest batch",
+        "{rows} pairs of {source} + {target} tokens".format(**found["largest_batch"]),
+    )
+    yield "Operations in a step", f"{found['flops_per_step'] / 1e9:,.1f} GFLOP"
+    yield "Kernels in a step", f"{found['kernels_per_step']:,} on each device, at most"
+    used, limit = (found[x] / 2**30 for x in ("memory_bytes", "memory_limit_bytes"))
+    yield "Memory on each device", f"{used:,.2f} of {limit:,.1f} GiB"
+    if found["fits"]:
+        yield "Fits", "yes"
+    elif found["fits_with"]:
+        yield "Fits", f"no, but it does with {' '.join(found['fits_with'])}"
+    else:
+        yield (
+            "Fits",
+            "no, not even a pair at a time: lower --data.max_length, or take a smaller model",
+        )
+    for label, name in (("Time of a step", "seconds_per_step"), ("Time of all steps", "seconds")):
+        if measured := found.get(name):
+            yield label, f"about {_duration(measured)}, from a few timed steps"
+        elif bound := found.get(f"{name}_lower_bound"):
+            yield label, f"at least {_duration(bound)}: a lower bound, at the card's peak"
+
+
+def _duration(seconds: float) -> str:
+    units = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "s")
+    size, unit = next((x for x in units if seconds >= 2 * x[0]), (0.001, "ms"))
+    return f"{seconds / size:,.1f} {unit}" if seconds >= 0.001 else f"{seconds * 1000:.2g} ms"
+
+
+if __name__ == "__main__":
+    process.run(main)

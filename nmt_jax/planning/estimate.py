@@ -1,0 +1,170 @@
+"""A plan: the step that `train` would run is compiled for a machine, and timed if it is here."""
+
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from nmt_jax import progress
+from nmt_jax.bundle import expected_weights, parameter_count
+from nmt_jax.config import as_text
+from nmt_jax.data import Tokenizer
+from nmt_jax.models import initialize
+from nmt_jax.planning.job import Job, Shape, make_job
+from nmt_jax.planning.machines import Machine, find_machine
+from nmt_jax.planning.programs import Cost, step_cost
+from nmt_jax.training import MixedObjective, RunConfig
+from nmt_jax.training.loop import last_step
+from nmt_jax.training.pipeline.strategy import check_stages
+from nmt_jax.training.reinforcement import RewardedBatch
+from nmt_jax.training.start import for_training, make_update
+from nmt_jax.training.usage import Work
+
+logger = logging.getLogger(__name__)
+
+_TIMED_STEPS, _ENOUGH_SECONDS = 5, 20
+_MOST_MICRO_BATCHES, _MOST_STAGES = 1024, 8
+
+
+def plan(config: RunConfig, *, device: str = "local", devices: int | None = None) -> dict[str, Any]:
+    """The size, memory and time of `train(config)`, on "local" devices or on "h100" or "a100"s.
+
+    Without a corpus, every batch is taken to be the largest that the settings allow.
+    """
+    config.check()
+    machine = find_machine(device, devices)
+    check_stages(config.train.model_parallel, len(machine.devices))
+    step = _Step(make_job(config, machine.platform), machine)
+    job, cost = step.job, step.cost()
+    fits, epoch = cost.memory_bytes <= machine.memory_bytes, len(job.shapes) if job.pairs else None
+    precision = config.train.precision_on(machine.platform)
+    flops = Work.of(step.model).total(*job.tokens)
+    steps = last_step(config.train, epoch) if epoch else config.train.max_steps
+    seconds: float | None
+    if machine.card:
+        seconds = flops / (machine.card.peaks[precision] * len(machine.devices))
+    else:
+        seconds = step.mean_seconds() if fits else None
+    suffix = "_lower_bound" if machine.card else ""
+    return {
+        "device": machine.name,
+        "devices": len(machine.devices),
+        "precision": precision,
+        "parameters": parameter_count(step.model),
+        "pairs": job.pairs,
+        "steps_per_epoch": epoch,
+        "steps": steps,
+        "largest_batch": job.largest_shapes()[0]._asdict(),
+        "flops_per_step": round(flops),
+        "kernels_per_step": cost.kernels,
+        "memory_bytes": cost.memory_bytes,
+        "memory_limit_bytes": machine.memory_bytes,
+        "fits": fits,
+        "fits_with": None if fits else _flags_that_fit(step, cost),
+        f"seconds_per_step{suffix}": seconds,
+        f"seconds{suffix}": seconds and steps and seconds * steps,
+    }
+
+
+class _Step:
+    """A job's training step on a machine."""
+
+    def __init__(self, job: Job, machine: Machine) -> None:
+        self.job, self.machine = job, machine
+        self.model = for_training(job.model(), job.config.train, machine.platform)
+        self._tokenizer = cast(Tokenizer, job.tokenizers and job.tokenizers.target)
+        self._prepare, self._strategy = make_update(
+            job.config, self.model, self._tokenizer, machine.devices
+        )
+        self._weights = expected_weights(self.model)
+        self._state = self._strategy.outline(self._weights)
+
+    def least_bytes(self) -> int:
+        """The state and a gradient, which no size of batch changes."""
+        return _bytes_on_a_device((self._state, self._state.variables))
+
+    def cost(self) -> Cost:
+        shapes, costs = self.job.largest_shapes(), []
+        with progress.shown(f"Compiling for {self.machine.name}", len(shapes), "shapes"):
+            for shape in shapes:
+                programs = self._strategy.trace(self._state, self._blank(shape))
+                gradient, update = (x.lower().compile() for x in programs)
+                costs.append(step_cost(gradient, update, _bytes_on_a_device(self._state.optimizer)))
+                progress.counter()(1)
+        return Cost(max(x.memory_bytes for x in costs), max(x.kernels for x in costs))
+
+    def mean_seconds(self) -> float:
+        """Times the largest batch, and scales that by the mean batch's operations with padding."""
+        shape, times = self.job.largest_shapes()[0], list[float]()
+        with progress.shown("Timing", 1 + _TIMED_STEPS, "steps"):
+            state = self._strategy.start(initialize(self.model, jax.random.key(0)))
+            while len(times) <= _TIMED_STEPS and sum(times[1:]) < _ENOUGH_SECONDS:
+                started = time.perf_counter()
+                batch = self._prepare(state.variables, shape.batch(), 0)
+                state = jax.block_until_ready(self._strategy.step(state, batch, 0, 0, False)[0])
+                times.append(time.perf_counter() - started)
+                progress.counter()(1)
+        work = Work.of(self.model)
+        mean = statistics.fmean(work.total(*x.tokens()) for x in self.job.shapes)
+        return statistics.median(times[1:]) * mean / work.total(*shape.tokens())
+
+    def _blank(self, shape: Shape) -> PyTree:
+        """What the objective reads, without running anything."""
+        batch, config = shape.batch(), self.job.config.objective
+        if config.kind == "ml":
+            return batch
+        objective = MixedObjective(self.model, self._tokenizer, config=config)
+        samples = jax.eval_shape(objective.sample, self._weights, batch, jax.random.key(0))
+        samples = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), samples)
+        return RewardedBatch(batch, samples, np.zeros(samples.lengths.shape, np.float32))
+
+
+def _bytes_on_a_device(outline: PyTree) -> int:
+    leaves = jax.tree.leaves(outline)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _flags_that_fit(step: _Step, cost: Cost) -> list[str] | None:
+    """The mildest change that the compiler confirms."""
+    job, machine, limit = step.job, step.machine, step.machine.memory_bytes
+    rows = math.ceil(job.largest_shapes()[0].rows / len(machine.devices))
+    most, parts = min(rows, _MOST_MICRO_BATCHES), job.config.train.micro_batches
+    batch_bytes = parts * (cost.memory_bytes - step.least_bytes())  # If it were in one part.
+    now = job.config.flatten()
+    for network in _networks(job, len(machine.devices)):
+        if (room := limit - _Step(job.update(network), machine).least_bytes()) <= 0:
+            continue
+        needed = 2 ** math.ceil(math.log2(max(1, batch_bytes / room)))
+        guess = max(needed, parts if network else 2 * parts)
+        for micro_batches, remat in _savings(guess, most):
+            changes = network | {"train.micro_batches": micro_batches} | remat
+            flags = [f"--{name}={as_text(x)}" for name, x in changes.items() if x != now[name]]
+            logger.info("Trying %s.", " ".join(flags))
+            if _Step(job.update(changes), machine).cost().memory_bytes <= limit:
+                return flags
+    return None
+
+
+def _savings(guess: int, most: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A few numbers of micro-batches, and last the most, with recomputation."""
+    yield from ((parts, {}) for parts in (guess, 2 * guess, 8 * guess) if parts < most)
+    yield most, {"train.remat": True}
+
+
+def _networks(job: Job, devices: int) -> Iterator[dict[str, Any]]:
+    """The same network, then as a pipeline, which keeps the update, then narrower ones."""
+    yield {}
+    config = job.config
+    if config.model.architecture in ("gnmt", "gnmt_v2") and config.objective.kind == "ml":
+        stages = range(config.train.model_parallel + 1, _MOST_STAGES + 1)
+        yield from ({"train.model_parallel": n} for n in stages if devices % n == 0)
+    sizes = {name: x for name, x in config.flatten().items() if name.startswith("model.")}
+    sizes = {name: x for name, x in sizes.items() if name.endswith("_size") and x}
+    for halvings in () if config.train.init_from else range(1, min(sizes.values()).bit_length()):
+        yield {name: x >> halvings for name, x in sizes.items()}

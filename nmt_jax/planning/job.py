@@ -1,0 +1,96 @@
+"""The model and the batches that a run's settings lead to, with its corpus or without."""
+
+import dataclasses
+import logging
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmt_jax.bundle import model_for
+from nmt_jax.data import Batch, Tokenizers, load_splits, make_batch
+from nmt_jax.data.tokenizers.base import TOKENIZERS, UNK
+from nmt_jax.errors import UserError
+from nmt_jax.models import build_model
+from nmt_jax.models.seq2seq import Seq2Seq
+from nmt_jax.training import RunConfig
+from nmt_jax.training.start import first_start, make_batches
+from nmt_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    rows: int
+    source: int
+    target: int
+
+    def batch(self) -> Batch:
+        """Without any padding."""
+        sides = [[UNK] * self.source] * self.rows, [[UNK] * (self.target - 1)] * self.rows
+        return make_batch(*sides, self.rows, (self.source, self.target))
+
+    def tokens(self) -> tuple[int, int, int]:
+        """Of the source and of the target, and the sentences."""
+        return self.rows * self.source, self.rows * self.target, self.rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A run before its first step.
+
+    Attributes:
+        shapes: Of each batch in an epoch. Without a corpus, of the largest that can occur.
+        tokens: As `Shape.tokens`, for the mean batch without its padding.
+        pairs: Those that are kept, if there is a corpus.
+    """
+
+    config: RunConfig
+    tokenizers: Tokenizers | None
+    shapes: list[Shape]
+    tokens: tuple[float, ...]
+    pairs: int | None = None
+
+    def model(self) -> Seq2Seq:
+        if self.tokenizers:
+            return model_for(self.config.model, self.tokenizers)
+        model, tokenizer = self.config.model, self.config.tokenizer
+        if not TOKENIZERS[tokenizer.kind].shared:
+            model = dataclasses.replace(model, share_embeddings=False)
+        return build_model(model, tokenizer.vocab_size, tokenizer.vocab_size)
+
+    def largest_shapes(self) -> list[Shape]:
+        """Memory follows the tokens, the target's most of all, or else attention's pairs."""
+        by_tokens = max(self.shapes, key=lambda x: x.rows * (x.source + 2 * x.target))
+        by_pairs = max(self.shapes, key=lambda x: x.rows * x.source * x.target)
+        return list(dict.fromkeys([by_tokens, by_pairs]))
+
+    def update(self, changes: dict[str, Any]) -> "Job":
+        """With other settings, of those that leave the batches as they are."""
+        return dataclasses.replace(self, config=self.config.update(changes))
+
+
+def make_job(config: RunConfig, platform: str) -> Job:
+    pad_to, splits, tokenizers = config.train.pad_to_on(platform), _splits(config), None
+    if splits or config.train.init_from:
+        config, tokenizers, _ = first_start(config, splits, Workdir(os.devnull))
+    if splits and tokenizers:
+        batches = make_batches(config, splits.train, tokenizers, pad_to)
+        mean = np.array([*batches.tokens, batches.pairs]) / len(batches)
+        shapes = list(map(Shape._make, batches.shapes(0)))
+        return Job(config, tokenizers, shapes, tuple(mean), batches.pairs)
+    lengths = config.data.max_length, config.data.max_length + 1  # A target ends in EOS.
+    widths = [x + -x % pad_to for x in lengths]
+    rows = config.train.batch_sentences or max(1, (config.train.batch_tokens or 0) // sum(widths))
+    return Job(config, tokenizers, [Shape(rows, *widths)], Shape(rows, *lengths).tokens())
+
+
+def _splits(config: RunConfig) -> Any:
+    data = config.data
+    if data.train_source or data.train_target or data.train_tsv:
+        return load_splits(data)
+    try:
+        return load_splits(data) if data.name else None
+    except UserError as error:
+        logger.warning("%s Planning from the settings alone.", error)
+        return None

@@ -1,0 +1,130 @@
+"""What a plan compiles for: this machine's devices, or NVIDIA cards that are only described."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from nmt_jax.errors import UserError
+
+MOST_DEVICES = 1024
+_JAX_SHARE = 0.75  # Of a card's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION gives another.
+
+
+class Card(NamedTuple):
+    """From NVIDIA's data sheets for the SXM cards of 80 GB. Peaks are without sparsity."""
+
+    name: str
+    peaks: dict[str, float]
+    generation: int
+    cores: int
+    units_per_core: int
+    shared_kib: int
+    cache_mib: int
+    gigahertz: float
+    gigabytes_per_second: int
+    memory_bytes: int = 80 * 2**30
+
+    def description(self) -> str:
+        """XLA's `GpuTargetConfigProto`, as text."""
+        fields = {
+            "cuda_compute_capability": f"{{ major: {self.generation} }}",
+            "core_count": self.cores,
+            "fpus_per_core": self.units_per_core,
+            "clock_rate_ghz": self.gigahertz,
+            "device_memory_size": self.memory_bytes,
+            "memory_bandwidth": self.gigabytes_per_second * 10**9,
+            "l2_cache_size": self.cache_mib * 2**20,
+            "shared_memory_per_core": self.shared_kib * 1024,
+            "shared_memory_per_block_optin": (self.shared_kib - 1) * 1024,
+            "shared_memory_per_block": 48 * 1024,
+            "threads_per_warp": 32,
+            "threads_per_block_limit": 1024,
+            "threads_per_core_limit": 2048,
+            "registers_per_block_limit": 2**16,
+            "registers_per_core_limit": 2**16,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 2**16 - 1,
+            "block_dim_limit_z": 2**16 - 1,
+        }
+        device = " ".join(f"{name}: {value}" for name, value in fields.items())
+        return (
+            f'platform_name: "CUDA" device_description_str: "{self.name}" '
+            "runtime_version { major: 12 minor: 8 } dnn_version_info { major: 9 minor: 7 } "
+            f"gpu_device_info {{ {device} }}"
+        )
+
+
+CARDS = {
+    "h100": Card(
+        "NVIDIA H100 80GB HBM3",
+        {"bfloat16": 989e12, "float32": 67e12},
+        9,
+        132,
+        128,
+        228,
+        50,
+        1.98,
+        3352,
+    ),
+    "a100": Card(
+        "NVIDIA A100-SXM4-80GB",
+        {"bfloat16": 312e12, "float32": 19.5e12},
+        8,
+        108,
+        64,
+        164,
+        40,
+        1.41,
+        2039,
+    ),
+}
+
+
+class Machine(NamedTuple):
+    """`memory_bytes` is what JAX may use of one device. Devices of a `card` can run nothing."""
+
+    name: str
+    devices: Sequence[Any]
+    memory_bytes: int
+    card: Card | None = None
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+
+def find_machine(kind: str, count: int | None) -> Machine:
+    if count is not None and not 1 <= count <= MOST_DEVICES:
+        raise UserError(f"--devices must be between 1 and {MOST_DEVICES}, not {count}.")
+    if kind == "local":
+        return _local(count or jax.local_device_count())
+    if kind not in CARDS:
+        raise UserError(f"There is no device {kind!r}. Choose from local, {', '.join(CARDS)}.")
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        raise UserError(
+            f"--device={kind} needs no GPU, but it needs XLA's compiler for one, on Linux. "
+            "Install the extra: pip install 'nmt-jax[plan]', or '.[plan]' in a checkout."
+        )
+    card = CARDS[kind]
+    jax.devices()  # This loads the plugin.
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=card.description(), topology=f"1x1x{count or 1}"
+    )
+    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", _JAX_SHARE))
+    return Machine(card.name, topology.devices, int(share * card.memory_bytes), card)
+
+
+def _local(count: int) -> Machine:
+    devices = jax.local_devices()
+    if count > len(devices):
+        raise UserError(
+            f"--devices={count} is more than the {len(devices)} of this machine. "
+            f"To plan for another, give --device={' or '.join(CARDS)}."
+        )
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit")
+    memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // count
+    return Machine(devices[0].device_kind, devices[:count], memory)
