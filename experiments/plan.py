@@ -32,7 +32,9 @@ def main(argv: Sequence[str]) -> None:
     add_run_flags(arguments, "Not used.", needs_workdir=False)
     cluster.add_flags(arguments)
     given = arguments.parse(argv)
-    if given.device == "local" and 1 < (given.devices or 1) <= _MOST_SIMULATED:
+    if given.device != "local":  # A program for an absent card cannot be loaded again.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif 1 < (given.devices or 1) <= _MOST_SIMULATED:
         with contextlib.suppress(RuntimeError):  # JAX has started, so it is too late to simulate.
             jax.config.update("jax_num_cpu_devices", given.devices)
     found = plan(run_config(arguments, given), device=given.device, devices=given.devices)
