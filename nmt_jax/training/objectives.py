@@ -12,6 +12,7 @@ from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.models import Dropout, Seq2Seq
 from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models.summed_loss import summed_losses
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +79,7 @@ class MaximumLikelihood:
         features = model(batch.source, batch.source != PAD, batch.target_input, dropout=dropout)
         smoothing, real = self.config.label_smoothing, batch.target != PAD
         if type(model).token_losses is Seq2Seq.token_losses:
-            loss, nll = model.softmax.summed_losses(features, batch.target, real, smoothing)
+            loss, nll = summed_losses(model.softmax, features, batch.target, real, smoothing)
         else:
             losses = model.token_losses(features, batch.target, smoothing=smoothing)
             loss, nll = (jnp.sum(x, where=real) for x in losses)

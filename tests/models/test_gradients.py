@@ -10,7 +10,7 @@ import pytest
 
 import tests.outside_cell  # noqa: F401
 from nmt_jax.data.batching import make_batch
-from nmt_jax.models import LSTM, scan, softmax
+from nmt_jax.models import LSTM, scan, softmax, summed_loss
 from nmt_jax.models.cs224n import CS224n
 from nmt_jax.training import MaximumLikelihood
 from tests.tiny import VOCAB, tiny_model
@@ -47,7 +47,7 @@ def test_every_path_gives_the_gradient_of_a_plain_scan(architecture, settings, m
     model, variables = tiny_model(architecture, dropout=0.2, **settings)
     with monkeypatch.context() as patch:
         patch.setattr(scan, "_scan", scan._scan.fun)
-        patch.setattr(softmax, "_sums", softmax._plain_sums)
+        patch.setattr(summed_loss, "_sums", summed_loss._plain_sums)
         expected = gradient(model, variables)
     assert error(gradient(model.clone(remat=True), variables), expected) < 2e-6
     as_an_accelerator(monkeypatch)
@@ -64,7 +64,7 @@ def test_summed_losses_are_the_sums_of_token_losses(accelerator, monkeypatch):
     def mixture(params, features, real, fused):
         bound = model.bind(variables | {"params": params})
         if fused:
-            loss, nll = bound.softmax.summed_losses(features, targets, real, 0.1)
+            loss, nll = summed_loss.summed_losses(bound.softmax, features, targets, real, 0.1)
         else:
             losses = bound.token_losses(features, targets, smoothing=0.1)
             loss, nll = (jnp.sum(x * real) for x in losses)
@@ -86,9 +86,9 @@ def test_summed_losses_are_the_sums_of_token_losses(accelerator, monkeypatch):
 def test_chunks_are_whole_tiles_within_the_limit():
     rng = np.random.default_rng(0)
     for rows, vocab_size in rng.integers(1, 100_000, (200, 2)).tolist():
-        size = softmax._chunk_size(rows, vocab_size)
+        size = softmax.chunk_size(rows, vocab_size)
         assert size * vocab_size <= softmax.MOST_LOGITS and (size == rows or size % 128 == 0)
-    assert softmax._chunk_size(4096, 32_000) == 1024
+    assert softmax.chunk_size(4096, 32_000) == 1024
 
 
 def test_an_architectures_own_token_losses_are_used():
