@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 import logging
 import threading
 import time
@@ -28,7 +29,9 @@ def shown(label: str, total: int, unit: str) -> Iterator[None]:
 
     def show() -> None:
         with tqdm(total=total, bar_format="{desc}", disable=None, leave=False, delay=1) as bar:
-            while not ended.wait(SECONDS_BETWEEN_LINES if bar.disable else 1):
+            pause = SECONDS_BETWEEN_LINES if bar.disable else 1
+            pauses = itertools.chain([pause / 3], itertools.repeat(pause))
+            while not ended.wait(next(pauses)):
                 elapsed = tqdm.format_interval(time.monotonic() - started)
                 status = f"{label}: {sum(counts):,} of {total:,} {unit} after {elapsed}"
                 if bar.disable:

@@ -63,7 +63,9 @@ class Reporter:
         self._unread: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._skips_in_a_row = 0
-        self._written = self._shown = self._waited = time.monotonic()
+        self._clock = time.monotonic()  # From when the unread step is timed.
+        self._finished: float | None = None  # When it was first seen to be done.
+        self._next_line = self._clock + progress.SECONDS_BETWEEN_LINES / 3
 
     def add(self, position: dict[str, Any], sums: dict[str, Any]) -> None:
         """Notes an update. `position` has its "step" and whatever else belongs in its line."""
@@ -71,9 +73,10 @@ class Reporter:
             earlier = self._read()
             if earlier["step"] % self._every == 0:
                 self._write(earlier)
-            elif time.monotonic() - self._shown > progress.SECONDS_BETWEEN_LINES:
+            elif time.monotonic() > self._next_line:
                 self._show(earlier | self._means())
         self._unread = position, sums
+        self._finished = time.monotonic() if sums["gradient_norm"].is_ready() else None
 
     def flush(self) -> None:
         """Writes the line of the latest step, if it has none yet."""
@@ -82,15 +85,16 @@ class Reporter:
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
         """Adds dev scores, which were taken since `wait`, to the line of the latest step."""
-        self._left.score_seconds = time.monotonic() - self._waited
-        self._write((self._read() if self._unread else {"step": step}) | scores)
+        position = self._read() if self._unread else {"step": step}
+        self._left.score_seconds = time.monotonic() - self._clock
+        self._write(position | scores)
+        self._clock = time.monotonic()
 
     def wait(self) -> None:
         """Waits for the latest step, so that what follows is not timed as training."""
         if self._unread:
             jax.block_until_ready(self._unread[1])
-            self._sums["seconds"] += time.monotonic() - self._written
-        self._waited = time.monotonic()
+            self._finished = self._finished or time.monotonic()
 
     def close(self) -> None:
         self._bar.close()
@@ -100,6 +104,10 @@ class Reporter:
     def _read(self) -> dict[str, Any]:
         assert self._unread is not None
         (position, sums), self._unread = jax.device_get(self._unread), None
+        finished = self._finished or time.monotonic()
+        self._sums["seconds"] += finished - self._clock
+        self._left.step_seconds.append(finished - self._clock)
+        self._clock = finished
         finite = math.isfinite(sums["gradient_norm"])
         for name, value in ({**sums, "updates": 1} if finite else {"skipped": 1}).items():
             self._sums[name] += float(value)
@@ -117,15 +125,14 @@ class Reporter:
         sums = self._sums
         if not sums["updates"]:
             return {}
-        seconds = sums["seconds"] or time.monotonic() - self._written
         means = {
             "loss": sums["loss"] / sums["count"],
             "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
-            "tokens_per_second": sums["tokens"] / seconds,
+            "tokens_per_second": sums["tokens"] / sums["seconds"],
             "peak_memory_bytes": peak_memory(),
         }
         if self._peak:
-            means["share_of_peak"] = sums["operations"] / seconds / self._peak
+            means["share_of_peak"] = sums["operations"] / sums["seconds"] / self._peak
         if "reward" in sums:
             means["reward"] = sums["reward"] / sums["sentences"]
         return means | {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
@@ -138,14 +145,12 @@ class Reporter:
             logger.warning("Skipped %d updates whose gradient was not finite.", sums["skipped"])
         if self._history:
             self._history.add(record)
-        self._sums, self._written = defaultdict(float), time.monotonic()
+        self._sums = defaultdict(float)
 
     def _show(self, record: dict[str, Any]) -> None:
         if "loss" not in record:
             return
-        step, last, updates = record["step"], self._left.last_step, int(self._sums["updates"])
-        pace = self._sums["tokens"] / record["tokens_per_second"] / updates
-        self._left.step_seconds.extend([pace] * updates)
+        step, last = record["step"], self._left.last_step
         status = (
             f"step {step}{f'/{last}' if last else ''}, epoch {record['epoch']:.2f}, perplexity "
             f"{record['train_perplexity']:.2f}, {record['tokens_per_second']:,.0f} target tokens/s"
@@ -159,8 +164,8 @@ class Reporter:
             status += f", {tqdm.format_interval(left)} left"
         if not self._bar.disable:
             self._bar.set_description_str(status)
-        elif time.monotonic() - self._shown > progress.SECONDS_BETWEEN_LINES:
+        elif time.monotonic() > self._next_line:
             logger.info("%s", status)
         else:
             return
-        self._shown = time.monotonic()
+        self._next_line = time.monotonic() + progress.SECONDS_BETWEEN_LINES

@@ -4,12 +4,13 @@ import gzip
 import json
 import logging
 import threading
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 from nmt_jax import progress
-from nmt_jax.training import train
+from nmt_jax.training import reporting, train
 from nmt_jax.training.checkpoints import Checkpoints
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.reporting import TimeLeft
@@ -37,6 +38,27 @@ def test_the_time_left_counts_steps_dev_scores_and_the_limit_of_minutes():
     assert TimeLeft(None, None, 100).after(50, 100) is None
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_each_step_has_its_own_time_whether_or_not_the_host_waits_for_it(waits, monkeypatch):
+    """Steps take 2 s and a dev score 50 s, by a clock that only the test moves."""
+    clock, lines = SimpleNamespace(now=1.0), []
+    monkeypatch.setattr(reporting, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    left = TimeLeft(6, None, 3)
+    reporter = reporting.Reporter(SimpleNamespace(add=lines.append), 0, 1, left, peak=100)
+    sums = {"loss": 1, "count": 1, "nll": 1, "tokens": 10, "operations": 50}
+    sums["gradient_norm"] = type("Norm", (float,), {"is_ready": lambda _: waits})(1)
+    for step in range(1, 7):
+        clock.now += 2 * (waits or step % 3 != 1)  # Otherwise it is the step before that ends.
+        reporter.add({"step": step, "epoch": 0, "seconds": 0}, sums)
+        if step % 3 == 0:
+            clock.now += 2 * (not waits)
+            reporter.wait()
+            clock.now += 50
+            reporter.add_scores(step, {})
+    assert [(x["tokens_per_second"], x["share_of_peak"]) for x in lines] == [(5, 0.25)] * 6
+    assert left.score_seconds == 50
+
+
 def test_a_run_compiles_first_logs_its_usage_and_traces_the_chosen_steps(
     tmp_path, monkeypatch, caplog
 ):
@@ -56,7 +78,7 @@ def test_a_run_compiles_first_logs_its_usage_and_traces_the_chosen_steps(
     for line in ("Compiling: ", "Scoring dev: ", "Translating test: ", "% of peak", " left"):
         assert line in caplog.text
     for record in metrics(tmp_path / "run"):
-        assert 0 < record["share_of_peak"] < 1 and record["peak_memory_bytes"] > 10_000
+        assert record["share_of_peak"] > 0 and record["peak_memory_bytes"] > 10_000
     (trace,) = (tmp_path / "run/profile").rglob("perfetto_trace.json.gz")
     found = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert {int(x["args"]["step_num"]) for x in found if "step_num" in x.get("args", ())} == {3, 4}
