@@ -16,7 +16,7 @@ quickstart: .venv/installed
 	@$(BIN)/nmt-jax translate --model_dir=builtin:es-en --input=examples/spanish.txt
 
 test: .venv/installed-$(EXTRAS)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-$(EXTRAS)
 	$(BIN)/ruff check .

@@ -40,6 +40,11 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + {
 }.get(jax.__version_info__[:2], "")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the two workers end together."""
+    items.sort(key=lambda x: x.path.stem not in ("test_hosts", "test_pipeline", "test_plan"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_folder(tmp_path_factory):
     """A folder for all workers. Compilations and corpora go there, not into the user's cache."""

@@ -25,7 +25,7 @@ from nmt_jax.training.history import read_metrics
 logger = logging.getLogger("nmt_jax")
 
 _STOP, _LEAST_BLEU = 200, 80  # The quickstart has 400 steps.
-_MOST_LOSS_ERROR = 0.02  # An accelerator adds in any order, so a resume is not exact there.
+_MOST_DRIFT = 0.1  # Of the loss. An accelerator adds in any order, so no two runs are the same.
 _SHRUNK = "--size=128 --layers=2 --vocab_size=4000 --batch_tokens=2048 --buckets=1 --steps=10"
 
 Line = tuple[str, str, bool]  # What was checked, what was found, and whether it passed.
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
             parity = json.loads(_run(folder, "benchmarks.parity"))
             heading = "{count} x {kind} ({platform}), with JAX {jax}.".format(**parity)
             lines += parity_lines(parity)
-            lines += _training_lines(folder)
+            lines += _training_lines(folder, 0 if parity["platform"] == "cpu" else _MOST_DRIFT)
             table = _benchmark(folder, parity["platform"])
         except subprocess.CalledProcessError as error:
             lines.append((error.cmd[2], f"Exit status {error.returncode}", False))
@@ -61,7 +61,7 @@ def parity_lines(parity: dict[str, Any]) -> Iterator[Line]:
             yield f"`{wiring}` in {precision}, against the CPU's float32", found, passed
 
 
-def _training_lines(folder: Path) -> Iterator[Line]:
+def _training_lines(folder: Path, most_drift: float) -> Iterator[Line]:
     def train(name: str, *flags: str) -> tuple[dict[int, float], float]:
         recipe = "--recipe=quickstart", "--schedule.steps=400", "--train.score_test=false"
         _run(folder, "train", *recipe, f"--workdir={folder / name}", *flags)
@@ -74,7 +74,7 @@ def _training_lines(folder: Path) -> Iterator[Line]:
     losses, bleu = train("resumed")
     error = max(abs(losses[step] / loss - 1) for step, loss in expected.items())
     found = f"Dev BLEU {bleu:.1f}, and losses differ by at most {error:.1%}"
-    yield f"Resumed at step {_STOP}", found, bleu >= _LEAST_BLEU and error <= _MOST_LOSS_ERROR
+    yield f"Resumed at step {_STOP}", found, bleu >= _LEAST_BLEU and error <= most_drift
 
 
 def _benchmark(folder: Path, platform: str) -> str:

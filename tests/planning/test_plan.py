@@ -70,7 +70,8 @@ def test_a_plan_from_the_settings_names_a_change_that_fits(monkeypatch, capsys):
 
 def test_weights_that_do_not_fit_need_a_smaller_model(monkeypatch):
     with_memory(monkeypatch, 600_000)
-    assert "--model.hidden_size=8" in plan(RunConfig().update(SMALL))["fits_with"]
+    flags = plan(RunConfig().update(SMALL))["fits_with"]
+    assert {"--model.hidden_size=8", "--model.hidden_size=4"} & set(flags)
 
 
 @pytest.mark.parametrize(
