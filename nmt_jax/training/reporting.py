@@ -38,7 +38,7 @@ class TimeLeft:
         if self.last_step:
             scores = math.ceil(self.last_step / self.eval_every) - step // self.eval_every
             training = (self.last_step - step) * statistics.fmean(self.step_seconds)
-            limits.append(training + scores * self.score_seconds)
+            limits.append(training + scores * self.score_seconds if step < self.last_step else 0)
         return min(limits, default=None)
 
 

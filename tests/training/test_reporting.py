@@ -33,6 +33,7 @@ def test_the_time_left_counts_steps_dev_scores_and_the_limit_of_minutes():
     left = TimeLeft(last_step=250, max_minutes=None, eval_every=100, score_seconds=30)
     left.step_seconds.extend([1, 3])
     assert [left.after(step, 0) for step in (50, 100, 249)] == [400 + 90, 300 + 60, 2 + 30]
+    assert left.after(250, 0) == 0
     left.max_minutes = 2
     assert left.after(50, 100) == 20
     assert TimeLeft(None, None, 100).after(50, 100) is None
