@@ -33,7 +33,7 @@ from experiments.benchmarks.presets import CONTENDERS, PRESETS, BenchmarkConfig,
 from nmt_jax import UserError
 from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.models import ModelConfig, build_model
-from nmt_jax.training.usage import Work
+from nmt_jax.training.devices.usage import Work
 
 logger = logging.getLogger("nmt_jax")
 

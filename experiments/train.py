@@ -16,7 +16,7 @@ from experiments.arguments import Arguments
 from nmt_jax.evaluation.metrics import describe_scores
 from nmt_jax.recipes import recipe_names
 from nmt_jax.training import RunConfig, train
-from nmt_jax.training.hosts import is_leader
+from nmt_jax.training.devices.hosts import is_leader
 
 
 def main(argv: Sequence[str]) -> None:

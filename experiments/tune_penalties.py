@@ -16,7 +16,7 @@ from nmt_jax import Translator, UserError
 from nmt_jax.bundle import find_bundle, is_builtin
 from nmt_jax.data.corpus import read_pairs
 from nmt_jax.decoding import DecodeConfig
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.tuning import PAPER_VALUES, penalty_grid
 
 _TUNED = "length_penalty", "coverage_penalty"

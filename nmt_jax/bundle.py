@@ -20,7 +20,7 @@ from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import PathLike, contents, local_path, new_folder, replacing, write_lines
 from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
-from nmt_jax.models.quantization import dequantize, quantize
+from nmt_jax.models.layers.quantization import dequantize, quantize
 from nmt_jax.models.seq2seq import Variables
 
 __all__ = ["Bundle", "BundleConfig"]

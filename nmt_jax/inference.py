@@ -17,7 +17,7 @@ from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sa
 from nmt_jax.decoding.ensembles import log_mean_probability
 from nmt_jax.decoding.protocol import Step
 from nmt_jax.models import Memory, Seq2Seq
-from nmt_jax.models.linear import float32_products
+from nmt_jax.models.layers.linear import float32_products
 from nmt_jax.models.seq2seq import Variables
 
 Ids = Sequence[int]

@@ -87,7 +87,7 @@ def test_a_first_save_that_fails_leaves_no_folder(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_r9_saving_never_overwrites_by_accident(folder):
+def test_saving_never_overwrites_by_accident(folder):
     with pytest.raises(UserError, match="not empty"):
         random_bundle().save(folder)
     assert Bundle.load(folder).tokenizers.kind == "wordpiece"

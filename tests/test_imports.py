@@ -75,6 +75,6 @@ print(flags.FLAGS.batch_size, "experiments.translate" in sys.modules)
 """
 
 
-def test_r8_a_host_script_imports_every_module():
+def test_a_host_script_imports_every_module():
     result = python("-c", HOST_SCRIPT)
     assert result.stdout == b"9 True\n", result.stderr.decode()

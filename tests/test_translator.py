@@ -46,13 +46,13 @@ def assert_same(first, second):
 
 
 @every_wiring
-def test_s3_s4_s7_on_a_three_layer_model(architecture):
+def test_on_a_three_layer_model(architecture):
     translator = Translator(favouring(random_bundle(architecture, "cs224n", layers=3), EOS, 3.0))
     search = {"nbest": 4, "attention": True, "beam_size": 4, "length_penalty": 2.0}
     found = translator.translate_nbest(SOURCES, **search)
     assert max(len(x.pieces) for nbest in found for x in nbest) > 2
 
-    # S4: each log-probability is the forced one. S7: each score follows from it and attention.
+    # Each log-probability is the forced one. Each score follows from it and attention.
     for source, nbest in zip(SOURCES, found, strict=True):
         nbest = [x for x in nbest if x.text]  # The course's tokens cannot spell an empty sentence.
         forced = translator.score([source] * len(nbest), [x.text for x in nbest])
@@ -63,13 +63,13 @@ def test_s3_s4_s7_on_a_three_layer_model(architecture):
             by_hand = x.log_prob / ((5 + len(x.pieces)) / 6) ** 2 + 0.2 * coverage
             assert x.score == pytest.approx(by_hand, abs=1e-4)
 
-    # S3: beside a long sentence, in batches of another size and width.
+    # Beside a long sentence, in batches of another size and width.
     beside = translator.translate_nbest(["el gato " * 12, *SOURCES], batch_size=8, **search)
     assert_same(beside[1:], found)
 
 
 @every_wiring
-def test_s5_a_beam_that_holds_everything_finds_the_best_forced_score(architecture):
+def test_a_beam_that_holds_everything_finds_the_best_forced_score(architecture):
     translator = Translator(random_bundle(architecture, "char"))
     letters = translator.tokenizers.target.pieces(range(UNK + 2, len(translator.tokenizers.target)))
     search = {"beam_size": 256, "max_length": 2, "length_penalty": 3.0, "coverage_penalty": 0.0}
@@ -82,7 +82,7 @@ def test_s5_a_beam_that_holds_everything_finds_the_best_forced_score(architectur
 
 
 @every_wiring
-def test_s6_models_that_end_at_once_or_never(architecture):
+def test_models_that_end_at_once_or_never(architecture):
     bundle = random_bundle(architecture, "char")
     (at_once,) = Translator(favouring(bundle, EOS, 50.0)).translate_nbest(["el gato"], 5)
     assert at_once[0].pieces == ["</s>"] and len({x.text for x in at_once}) == len(at_once)
@@ -98,7 +98,7 @@ def test_the_toy_model_translates(toy):
     assert wrong < right - 5
 
 
-def test_t1_blank_in_blank_out(toy):
+def test_blank_in_blank_out(toy):
     first, second = toy.translate(SOURCES[:2])
     assert toy.translate(["", SOURCES[0], " \t", "\ufeff", SOURCES[1]]) == [
         "",
@@ -111,14 +111,14 @@ def test_t1_blank_in_blank_out(toy):
     assert np.isfinite(toy.score(["", SOURCES[0]], [TARGETS[0], ""])).all()
 
 
-def test_t2_t3_a_messy_line_equals_the_clean_one(toy):
+def test_a_messy_line_equals_the_clean_one(toy):
     clean = "El pájaro tímido ve a la niña."
     messy = unicodedata.normalize("NFD", "\ufeffEl\u00a0pájaro  tímido\u2028ve\ra la\x85niña. \r\n")
     assert toy.translate_nbest([messy], 1) == toy.translate_nbest([clean], 1)
     assert toy.score([messy], ["The  bird. "]) == toy.score([clean], ["The bird."])
 
 
-def test_t7_a_huge_line_is_cut_with_a_warning_and_not_scored(toy, caplog):
+def test_a_huge_line_is_cut_with_a_warning_and_not_scored(toy, caplog):
     lines = [*SOURCES[:2], "a " * 20000, *SOURCES[2:]]
     with caplog.at_level(logging.WARNING):
         assert len(toy.translate(lines, max_length=20)) == 5

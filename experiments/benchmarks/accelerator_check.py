@@ -20,7 +20,7 @@ from typing import Any
 from experiments import process
 from experiments.arguments import Arguments
 from experiments.benchmarks.parity import TOLERANCES
-from nmt_jax.training.history import read_metrics
+from nmt_jax.training.storage.history import read_metrics
 
 logger = logging.getLogger("nmt_jax")
 

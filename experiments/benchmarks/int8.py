@@ -19,8 +19,8 @@ from experiments.arguments import Arguments
 from nmt_jax import Translator
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import read_pairs
+from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import score_dev
-from nmt_jax.training.workdir import Workdir
 
 
 def main(argv: Sequence[str]) -> None:

@@ -16,8 +16,8 @@ from nmt_jax.inference import Inference
 from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
 from nmt_jax.models.seq2seq import Variables
 from nmt_jax.training import MaximumLikelihood
-from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
-from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
 
 WIRINGS = "cs224n", "gnmt", "gnmt_v2"
 # TF32 would give about 1e-3, so the first also shows that float32 is float32.

@@ -29,7 +29,7 @@ from nmt_jax.data.corpus import Corpus, Pair, Splits
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
 from nmt_jax.evaluation.plots import new_figure, save_figure
-from nmt_jax.training.history import read_metrics
+from nmt_jax.training.storage.history import read_metrics
 
 _PEER_STEPS, _PEER_SAVES_EVERY = 2400, 400
 _PEER = {

@@ -16,8 +16,8 @@ from experiments.arguments import Arguments
 from nmt_jax import Translator
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
-from nmt_jax.training.rewards import word_gleu
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.objectives.rewards import word_gleu
+from nmt_jax.training.storage.workdir import Workdir
 
 
 def main(argv: Sequence[str]) -> None:

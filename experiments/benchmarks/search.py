@@ -18,7 +18,7 @@ from nmt_jax import Translator
 from nmt_jax.data.text import read_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation import evaluate
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.storage.workdir import Workdir
 
 
 def main(argv: Sequence[str]) -> None:

@@ -26,8 +26,8 @@ from nmt_jax import UserError
 from nmt_jax.bundle import Bundle
 from nmt_jax.files import contents
 from nmt_jax.training import RunConfig, train
-from nmt_jax.training.checkpoints import Checkpoints
-from nmt_jax.training.history import read_metrics
+from nmt_jax.training.storage.checkpoints import Checkpoints
+from nmt_jax.training.storage.history import read_metrics
 
 _WRITES = {"checkpoint": "checkpoints/*-tmp*", "bundle": "model/.*.partial"}
 _LONGEST_DELAYS = {"training": 0.3, "checkpoint": 0.02, "bundle": 0.0, "start": 2.0}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nmt_jax.data.tokenizers.base import TOKENIZERS
-from nmt_jax.models.encoders import FIRST_RESIDUAL_LAYER
+from nmt_jax.models.layers.encoders import FIRST_RESIDUAL_LAYER
 from nmt_jax.models.seq2seq import ARCHITECTURES
 from nmt_jax.training import RunConfig
 

@@ -12,9 +12,9 @@ from nmt_jax.bundle import Bundle, parameter_count
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import write_lines
-from nmt_jax.training.history import read_metrics
+from nmt_jax.training.storage.history import read_metrics
+from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import mean_nll, perplexity
-from nmt_jax.training.workdir import Workdir
 from nmt_jax.translator import Translator
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import numpy as np
 from nmt_jax.ablation.grid import label_of
 from nmt_jax.ablation.outcomes import Outcome
 from nmt_jax.evaluation.plots import new_figure, save_figure
-from nmt_jax.training.gradients import LAYER_NORM
+from nmt_jax.training.devices.gradients import LAYER_NORM
 
 _AS_TEXT = {"parse_math": False, "usetex": False}  # A dollar sign is not a formula.
 _LINES = "-", "--", ":", "-."

@@ -25,7 +25,7 @@ from nmt_jax.files import PathLike, contents, local_path, new_folder, write_line
 from nmt_jax.registry import user_modules
 from nmt_jax.training import RunConfig, train
 from nmt_jax.training.start import first_start
-from nmt_jax.training.workdir import LOG_SUFFIXES, Workdir
+from nmt_jax.training.storage.workdir import LOG_SUFFIXES, Workdir
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,8 @@
 """The networks, as Flax modules on arrays."""
 
 from nmt_jax.models import cs224n, gnmt  # noqa: F401 (importing them registers their names)
-from nmt_jax.models.attention import (
+from nmt_jax.models.cs224n import InputFeedingCell
+from nmt_jax.models.layers.attention import (
     AdditiveAttention,
     Attention,
     Memory,
@@ -9,10 +10,9 @@ from nmt_jax.models.attention import (
     NormalizedAttention,
     register_attention,
 )
-from nmt_jax.models.cells import LSTM, Cell, register_cell
-from nmt_jax.models.cs224n import InputFeedingCell
-from nmt_jax.models.dropout import Dropout
-from nmt_jax.models.encoders import Encoder
+from nmt_jax.models.layers.cells import LSTM, Cell, register_cell
+from nmt_jax.models.layers.dropout import Dropout
+from nmt_jax.models.layers.encoders import Encoder
 from nmt_jax.models.seq2seq import (
     ModelConfig,
     Seq2Seq,

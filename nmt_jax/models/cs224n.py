@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from nmt_jax.models.attention import Attention, Memory, MultiplicativeAttention, Reading
-from nmt_jax.models.cells import LSTM, Cell, State
-from nmt_jax.models.dropout import NO_DROPOUT, Dropout
-from nmt_jax.models.encoders import layer_output
-from nmt_jax.models.linear import Layer
-from nmt_jax.models.scan import masked_scan
+from nmt_jax.models.layers.attention import Attention, Memory, MultiplicativeAttention, Reading
+from nmt_jax.models.layers.cells import LSTM, Cell, State
+from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.layers.encoders import layer_output
+from nmt_jax.models.layers.linear import Layer
+from nmt_jax.models.layers.scan import masked_scan
 from nmt_jax.models.seq2seq import Decoded, Mask, Seq2Seq, Tokens, register_architecture
 
 

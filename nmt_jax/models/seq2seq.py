@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from nmt_jax.config import Settings, setting
 from nmt_jax.errors import UserError
-from nmt_jax.models.attention import ATTENTIONS, Memory
-from nmt_jax.models.cells import CELLS
-from nmt_jax.models.dropout import NO_DROPOUT, Dropout
-from nmt_jax.models.encoders import Encoder
-from nmt_jax.models.linear import Child, Layer, Linear
-from nmt_jax.models.quantization import FIRST_DELTA, GAMMA, from_int8
-from nmt_jax.models.softmax import Softmax
+from nmt_jax.models.layers.attention import ATTENTIONS, Memory
+from nmt_jax.models.layers.cells import CELLS
+from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.layers.encoders import Encoder
+from nmt_jax.models.layers.linear import Child, Layer, Linear
+from nmt_jax.models.layers.quantization import FIRST_DELTA, GAMMA, from_int8
+from nmt_jax.models.layers.softmax import Softmax
 from nmt_jax.registry import Registry
 
 Tokens = Int[Array, "batch time"]

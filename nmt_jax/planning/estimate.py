@@ -20,11 +20,11 @@ from nmt_jax.planning.job import Job, Shape, make_job
 from nmt_jax.planning.machines import Machine, find_machine
 from nmt_jax.planning.programs import Cost, step_cost
 from nmt_jax.training import MixedObjective, RunConfig
+from nmt_jax.training.devices.pipeline.strategy import check_stages
+from nmt_jax.training.devices.usage import Work
 from nmt_jax.training.loop import last_step
-from nmt_jax.training.pipeline.strategy import check_stages
-from nmt_jax.training.reinforcement import RewardedBatch
+from nmt_jax.training.objectives.reinforcement import RewardedBatch
 from nmt_jax.training.start import for_training, make_update
-from nmt_jax.training.usage import Work
 
 logger = logging.getLogger(__name__)
 

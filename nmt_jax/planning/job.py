@@ -15,7 +15,7 @@ from nmt_jax.models import build_model
 from nmt_jax.models.seq2seq import Seq2Seq
 from nmt_jax.training import RunConfig
 from nmt_jax.training.start import first_start, make_batches
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.storage.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 

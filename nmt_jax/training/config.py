@@ -12,10 +12,10 @@ from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import local_path
 from nmt_jax.models import ModelConfig
 from nmt_jax.recipes import recipe_settings
-from nmt_jax.training.objectives import ObjectiveConfig
-from nmt_jax.training.optimizers import OptimizerConfig
-from nmt_jax.training.rewards import REWARDS
-from nmt_jax.training.schedules import ScheduleConfig
+from nmt_jax.training.objectives.likelihood import ObjectiveConfig
+from nmt_jax.training.objectives.rewards import REWARDS
+from nmt_jax.training.updates.optimizers import OptimizerConfig
+from nmt_jax.training.updates.schedules import ScheduleConfig
 
 HORIZON_FLAGS = "--train.max_steps, --train.max_epochs or --schedule.steps"
 

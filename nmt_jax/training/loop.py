@@ -16,20 +16,20 @@ from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
 from nmt_jax.models.seq2seq import Variables
 from nmt_jax.progress import shown
-from nmt_jax.training import hosts
-from nmt_jax.training.checkpoints import Checkpoints, DamagedCheckpoint
 from nmt_jax.training.config import TrainConfig
-from nmt_jax.training.history import History
-from nmt_jax.training.optimizers import TrainState
+from nmt_jax.training.devices import hosts
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.devices.usage import Work, host_peak
 from nmt_jax.training.profiling import Profiler
-from nmt_jax.training.record import Record
 from nmt_jax.training.reporting import Reporter, TimeLeft
-from nmt_jax.training.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.signals import deferred_signals
-from nmt_jax.training.strategies import DataParallel
-from nmt_jax.training.usage import Work, host_peak
+from nmt_jax.training.storage.checkpoints import Checkpoints, DamagedCheckpoint
+from nmt_jax.training.storage.history import History
+from nmt_jax.training.storage.record import Record
+from nmt_jax.training.storage.workdir import Workdir
+from nmt_jax.training.updates.optimizers import TrainState
+from nmt_jax.training.updates.schedules import clipping_delta, learning_rate, uses_sgd
 from nmt_jax.training.validation import DevScores, perplexity, score_dev
-from nmt_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 

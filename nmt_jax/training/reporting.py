@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from nmt_jax import progress
 from nmt_jax.errors import UserError
-from nmt_jax.training.history import History
-from nmt_jax.training.usage import peak_memory
+from nmt_jax.training.devices.usage import peak_memory
+from nmt_jax.training.storage.history import History
 from nmt_jax.training.validation import perplexity
 
 logger = logging.getLogger(__name__)

@@ -16,13 +16,13 @@ from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspac
 from nmt_jax.files import PathLike, write_lines
 from nmt_jax.models import build_model
 from nmt_jax.progress import shown
-from nmt_jax.training import hosts
 from nmt_jax.training.config import RunConfig
+from nmt_jax.training.devices import hosts
+from nmt_jax.training.devices.pipeline.strategy import check_stages
 from nmt_jax.training.failures import explained
 from nmt_jax.training.loop import Loop
-from nmt_jax.training.pipeline.strategy import check_stages
 from nmt_jax.training.start import prepare_loop
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.translator import Translator
 
 logger = logging.getLogger(__name__)

@@ -16,18 +16,18 @@ from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
 from nmt_jax.errors import UserError
 from nmt_jax.models import ModelConfig, Seq2Seq, initialize
-from nmt_jax.models.quantization import FIRST_DELTA
+from nmt_jax.models.layers.quantization import FIRST_DELTA
 from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.checkpoints import Checkpoints
 from nmt_jax.training.config import HORIZON_FLAGS, RunConfig, TrainConfig
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.devices.pipeline.strategy import Pipelined
 from nmt_jax.training.loop import Loop, Prepare, last_step
-from nmt_jax.training.objectives import MaximumLikelihood
-from nmt_jax.training.optimizers import Optimizer
-from nmt_jax.training.pipeline.strategy import Pipelined
-from nmt_jax.training.record import Progress, Record
-from nmt_jax.training.reinforcement import MixedObjective, RewardedBatch
-from nmt_jax.training.strategies import DataParallel
-from nmt_jax.training.workdir import Workdir
+from nmt_jax.training.objectives.likelihood import MaximumLikelihood
+from nmt_jax.training.objectives.reinforcement import MixedObjective, RewardedBatch
+from nmt_jax.training.storage.checkpoints import Checkpoints
+from nmt_jax.training.storage.record import Progress, Record
+from nmt_jax.training.storage.workdir import Workdir
+from nmt_jax.training.updates.optimizers import Optimizer
 
 logger = logging.getLogger(__name__)
 

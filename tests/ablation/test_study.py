@@ -14,7 +14,7 @@ from nmt_jax.ablation import Study, ablate
 from nmt_jax.ablation.grid import idle_flags, make_cells
 from nmt_jax.ablation.tables import as_csv, as_latex, as_markdown
 from nmt_jax.config import as_text
-from nmt_jax.training.history import History, read_metrics
+from nmt_jax.training.storage.history import History, read_metrics
 from tests.tiny import ROOT, tiny_run, write_corpus
 from tests.training.watching import snapshot
 

@@ -57,7 +57,7 @@ def translating(workdir, **streams):
     return subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, **streams)
 
 
-def test_t14_a_terminal_gets_each_answer_at_once_and_a_reader_may_leave(toy_workdir):
+def test_a_terminal_gets_each_answer_at_once_and_a_reader_may_leave(toy_workdir):
     keyboard, terminal = os.openpty()
     with translating(toy_workdir, stdin=terminal) as process:
         try:
@@ -76,7 +76,7 @@ def test_t14_a_terminal_gets_each_answer_at_once_and_a_reader_may_leave(toy_work
             os.close(terminal)
 
 
-def test_t12_t13_a_chinese_target_from_a_users_tsv(real_data, tmp_path, caplog):
+def test_a_chinese_target_from_a_users_tsv(real_data, tmp_path, caplog):
     rows = read_lines(real_data("tatoeba-zh-en/cmn.txt.gz"))[:200]
     (tmp_path / "cmn.tsv").write_text("\n".join(rows), "utf-8")
     changes = {"data.train_tsv": str(tmp_path / "cmn.tsv"), "tokenizer.kind": "char"}
@@ -88,7 +88,7 @@ def test_t12_t13_a_chinese_target_from_a_users_tsv(real_data, tmp_path, caplog):
     assert "--evaluation.bleu_tokenizer=zh" in caplog.text
 
 
-def test_t1_t2_one_line_out_for_each_line_in(run_translate, toy_workdir):
+def test_one_line_out_for_each_line_in(run_translate, toy_workdir):
     first, second = Translator.load(toy_workdir).translate(SOURCES)
     messy = f"\ufeff{SOURCES[0].replace(' ', chr(0x2028), 1)}\r\n\r\n  \r\n{SOURCES[1]}"
     assert run_translate(messy) == f"{first}\n\n\n{second}\n"
@@ -110,7 +110,7 @@ def test_attention_is_drawn_with_any_text(run_translate, tmp_path):
     assert all(x.read_bytes().startswith(b"\x89PNG") for x in pictures)
 
 
-def test_r9_a_refused_or_failed_translation_loses_nothing(run_translate, toy_workdir, tmp_path):
+def test_a_refused_or_failed_translation_loses_nothing(run_translate, toy_workdir, tmp_path):
     for output in (tmp_path / "in", toy_workdir / "model" / "weights.npz"):
         with pytest.raises(UserError, match="one of the inputs"):
             run_translate("El gato.\n", f"--output={output}")
@@ -120,7 +120,7 @@ def test_r9_a_refused_or_failed_translation_loses_nothing(run_translate, toy_wor
     assert (tmp_path / "out").read_text() == earlier
 
 
-def test_t12_evaluate_equals_the_sacrebleu_command(toy_workdir, tmp_path, capsys):
+def test_evaluate_equals_the_sacrebleu_command(toy_workdir, tmp_path, capsys):
     reference, hypothesis = toy_workdir / "test.reference.txt", tmp_path / "hypothesis"
     hypothesis.write_text(reference.read_text().replace("the ", "ＴＨＥ² "), "utf-8")
     evaluate.main([f"--reference={reference}", f"--hypothesis={hypothesis}", "--format=json"])
@@ -140,7 +140,7 @@ def test_evaluate_from_a_model_repeats_the_runs_score(toy_workdir, capsys):
     )
 
 
-def test_t5_evaluate_names_both_files_and_counts(toy_workdir, tmp_path):
+def test_evaluate_names_both_files_and_counts(toy_workdir, tmp_path):
     (tmp_path / "short").write_text("a\n")
     with pytest.raises(UserError, match=r"short has 1 lines but .*reference\.txt has 200"):
         evaluate.main(

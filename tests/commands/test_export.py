@@ -51,7 +51,7 @@ def test_clipping_needs_a_horizon(tmp_path):
         train(tiny_run(tmp_path, changes), tmp_path / "run")
 
 
-def test_r9_mistakes_lose_nothing(toy_workdir, tmp_path):
+def test_mistakes_lose_nothing(toy_workdir, tmp_path):
     before = snapshot(toy_workdir)
     export.main([f"--model_dir={toy_workdir}", f"--output={tmp_path}/model"])
     for flags, message in [

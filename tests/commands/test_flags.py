@@ -41,7 +41,7 @@ def test_booleans(parse, flag):
 
 
 def test_flags_cfg_repeats_the_run(parse, toy_workdir):
-    from nmt_jax.training.checkpoints import Checkpoints
+    from nmt_jax.training.storage.checkpoints import Checkpoints
 
     config = parse("--flagfile", str(toy_workdir / "flags.cfg"))
     assert config == Checkpoints(toy_workdir / "checkpoints").read(250).record.config

@@ -38,7 +38,7 @@ def test_ids_past_16_bits_survive(tmp_path):
     assert ids == [[[70_003]], [[4]]]
 
 
-def test_t6_empty_and_long_pairs_are_dropped_whole_and_counted(tmp_path, caplog):
+def test_empty_and_long_pairs_are_dropped_whole_and_counted(tmp_path, caplog):
     tokenizers = toy_tokenizers("word")
     pairs = [("gato", "cat"), ("", "dog"), ("vaca", " "), ("el " * 4, "the"), ("el", "the " * 4)]
     pairs = [*map(Pair._make, pairs), Pair("la la la", "a")]

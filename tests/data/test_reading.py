@@ -27,31 +27,31 @@ def write(path, content):
         *(CLEAN.replace("uno ", "uno" + x) for x in "\r\f\v\x1c\x85\u2028\u2029"),
     ],
 )
-def test_t2_only_a_line_feed_ends_a_line(tmp_path, content):
+def test_only_a_line_feed_ends_a_line(tmp_path, content):
     assert read_lines(write(tmp_path / "text", content)) == ["el niño", "", "uno dos"]
 
 
 @pytest.mark.parametrize("content", ["", "\ufeff"])
-def test_t1_an_empty_file_has_no_lines(tmp_path, content):
+def test_an_empty_file_has_no_lines(tmp_path, content):
     assert read_lines(write(tmp_path / "text", content)) == []
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
-def test_t4_another_encoding_needs_its_name(tmp_path, encoding):
+def test_another_encoding_needs_its_name(tmp_path, encoding):
     path = write(tmp_path / "text.es", CLEAN.encode(encoding))
     with pytest.raises(UserError, match=r"text\.es.*--encoding"):
         read_lines(path)
     assert read_lines(path, encoding) == ["el niño", "", "uno dos"]
 
 
-def test_t5_sides_of_unequal_length(tmp_path):
+def test_sides_of_unequal_length(tmp_path):
     with pytest.raises(UserError, match=r"a\.es has 3 lines but .*a\.en has 1"):
         read_pairs(write(tmp_path / "a.es", CLEAN), write(tmp_path / "a.en", "x\n"))
     with pytest.raises(UserError, match=r"a\.en has 1 lines but .*a\.es has 3"):
         read_pairs(tmp_path / "a.en", tmp_path / "a.es")
 
 
-def test_t11_a_tsv_as_people_save_it(tmp_path):
+def test_a_tsv_as_people_save_it(tmp_path):
     text = '\ufeffen\tes\r\n"Hi\t"Hola\tCC-BY\r\n\r\n\t\t\r\nsay "a"\tdi "a"\tCC-BY\r\n\r\n'
     path = write(tmp_path / "pairs.tsv.gz", gzip.compress(text.encode()))
     assert list(stream_tsv(path, (2, 1), header=True)) == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
@@ -105,7 +105,7 @@ def test_held_out_pairs_share_no_side_with_the_rest(distinct):
         assert len(set(words)) == 20 and not set(words) & {tuple(x[side].split()) for x in rest}
 
 
-def test_t14_a_pipe_is_a_corpus(tmp_path):
+def test_a_pipe_is_a_corpus(tmp_path):
     text, (reader, writer) = "".join(f"s{i}\tt{i}\n" for i in range(100)), os.pipe()
     with os.fdopen(writer, "w") as pipe:
         pipe.write(text)

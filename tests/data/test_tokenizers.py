@@ -62,28 +62,28 @@ def test_any_ids_decode_to_one_line_that_ends_at_eos(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS[:4])
-def test_t3_accents_and_spaces_are_normalised(kind):
+def test_accents_and_spaces_are_normalised(kind):
     tokenizer, clean = train(kind).source, "El pájaro tímido ve a la niña."
     messy = unicodedata.normalize("NFD", "  El\u00a0pájaro  tímido\tve a la niña. ")
     assert tokenizer.encode(messy) == tokenizer.encode(clean)
 
 
 @every_kind
-def test_t8_special_tokens_in_text_are_text(kind):
+def test_special_tokens_in_text_are_text(kind):
     knowing = train(kind).source
     assert min(knowing.encode(SPECIAL)) > UNK and knowing.decode(knowing.encode(SPECIAL)) == SPECIAL
     assert min(toy_tokenizers(kind).source.encode(SPECIAL)) > EOS
 
 
 @every_kind
-def test_t9_a_vocabulary_that_cannot_be_filled_shrinks_with_a_note(kind):
+def test_a_vocabulary_that_cannot_be_filled_shrinks_with_a_note(kind):
     tokenizers = train(kind, 50000)
     size, note = len(tokenizers.source), tokenizers.describe(50000)
     assert size < 2000 and f"has {size} " in note and "cannot fill 50000" in note
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "char", "mixed"])
-def test_t9_a_vocabulary_below_the_alphabet_names_the_minimum(kind):
+def test_a_vocabulary_below_the_alphabet_names_the_minimum(kind):
     with pytest.raises(UserError, match="at least") as refusal:
         train(kind, 10)
     minimum = int(re.search(r"at least (\d+)", str(refusal.value))[1])
@@ -92,7 +92,7 @@ def test_t9_a_vocabulary_below_the_alphabet_names_the_minimum(kind):
         train(kind, minimum - 1)
 
 
-def test_t10_wordpieces_keep_rare_characters():
+def test_wordpieces_keep_rare_characters():
     tokenizer, line = toy_tokenizers().source, "5 m² ½ … ，！？ 🦙 ﬁ 中文"
     assert tokenizer.decode(tokenizer.encode(line)) == line
     assert tokenizer.join(["▁a", "<0x0A>", "<0x0D>", "a"]) == "a a"

@@ -24,7 +24,7 @@ def by_time(*rows):
 
 @pytest.mark.parametrize("nbest", [1, 15])
 @pytest.mark.parametrize(("alpha", "beta"), [(0.0, 0.0), (0.2, 0.2), (1.0, 0.0), (3.0, 1.0)])
-def test_s5_a_beam_that_holds_everything_equals_exhaustive_search(alpha, beta, nbest):
+def test_a_beam_that_holds_everything_equals_exhaustive_search(alpha, beta, nbest):
     for seed in range(25):
         tables = random_tables(seed)
         found = search(
@@ -35,7 +35,7 @@ def test_s5_a_beam_that_holds_everything_equals_exhaustive_search(alpha, beta, n
         np.testing.assert_allclose(found.scores, scores, rtol=1e-4, atol=1e-6)
 
 
-def test_s5_no_early_stop_while_a_longer_output_can_win():
+def test_no_early_stop_while_a_longer_output_can_win():
     table = by_time([0.55, 0.45], [0, 1], [0, 1], [1, 0])
     assert outputs(search(table, beam_size=2, nbest=1)) == [[EOS]]
     assert outputs(search(table, beam_size=2, nbest=1, length_penalty=1.0)) == [[1, 1, 1, EOS]]
@@ -49,26 +49,26 @@ def test_a_beam_of_one_is_greedy():
         assert outputs(search(table, beam_size=1, length_penalty=1.0)) == [tokens[1:]]
 
 
-def test_s6_a_model_that_ends_at_once_has_one_output():
+def test_a_model_that_ends_at_once_has_one_output():
     found = search(by_time([1, 0, 0], [1, 0, 0]), beam_size=8)
     assert outputs(found) == [[EOS]] and found.finished.tolist() == [True] + [False] * 7
 
 
-def test_s6_a_model_that_never_ends_is_cut_off_and_flagged():
+def test_a_model_that_never_ends_is_cut_off_and_flagged():
     table = by_time(*[[0, 0.7, 0.3]] * 5)
     found = search(table, beam_size=8, length_cap=2)
     assert sorted(outputs(found)) == [[1, 1], [1, 2], [2, 1], [2, 2]] and not found.finished.any()
     assert outputs(search(table, beam_size=8, length_cap=2, shrinking=True)) == [[1, 1]]
 
 
-def test_s6_a_beam_wider_than_the_vocabulary_has_no_filler():
+def test_a_beam_wider_than_the_vocabulary_has_no_filler():
     found = search(*random_tables(0, length=2), beam_size=10)
     assert sorted(outputs(found)) == [[EOS], [1, EOS], [2, EOS]]
     assert not (found.tokens * (np.arange(2)[None] >= found.lengths[:, None]))[:3].any()
 
 
 @pytest.mark.parametrize("padding", [0, 4])
-def test_s7_coverage_with_an_unattended_word(padding):
+def test_coverage_with_an_unattended_word(padding):
     rows = np.pad([[0.9, 0.1, 0], [0.7, 0.3, 0]], ((0, 0), (0, padding)))
     found = search(
         by_time([0.2, 0.8], [0.5, 0.5]),
@@ -106,7 +106,7 @@ def test_the_courses_beam_shrinks():
     assert outputs(search(table, beam_size=2, shrinking=True))[1] == [1, 1, 1, 1, EOS]
 
 
-def test_s3_each_sentence_of_a_batch_has_its_own_cap_and_result():
+def test_each_sentence_of_a_batch_has_its_own_cap_and_result():
     tables, caps = np.stack([random_tables(seed)[0] for seed in range(4)]), np.array([4, 1, 2, 3])
     together = jax.vmap(lambda table, cap: search(table, beam_size=3, length_cap=cap))(tables, caps)
     for i, cap in enumerate(caps):

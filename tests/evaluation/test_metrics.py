@@ -32,12 +32,12 @@ def test_the_courses_bleu_equals_nltks(seed):
     assert course_bleu(hypotheses, references) == pytest.approx(100 * theirs, abs=1e-9)
 
 
-def test_t5_references_must_match_hypotheses():
+def test_references_must_match_hypotheses():
     with pytest.raises(UserError, match="5 hypotheses against 20 references"):
         evaluate(["a b c d"] * 5, ["a b c d"] * 20)
 
 
-def test_t12_t13_chinese_needs_its_tokenizer(caplog):
+def test_chinese_needs_its_tokenizer(caplog):
     pair = ["我今天很高兴见到你。"], ["我今天很高兴见到他。"]
     scores = evaluate(*pair, bleu_tokenizer="zh")
     assert evaluate(*pair)["bleu"] == 0 and scores["bleu"] > 50 and "tok:zh" in scores["signature"]

@@ -50,7 +50,7 @@ def test_no_step_sees_a_later_token_and_all_see_the_source(architecture):
 
 
 @pytest.mark.parametrize("width", [8, 64])
-def test_s1_padding_changes_nothing(architecture, width):
+def test_padding_changes_nothing(architecture, width):
     model, variables = tiny_model(architecture)
     junk = np.random.default_rng(0).integers(VOCAB, size=(1, width - 5))
     mask = np.arange(width)[None] < 5
@@ -73,7 +73,7 @@ def test_step_by_step_equals_whole_sequences(architecture):
     assert_close(state, last)
 
 
-def test_s2_a_row_of_padding_adds_nothing(architecture):
+def test_a_row_of_padding_adds_nothing(architecture):
     model, variables = tiny_model(architecture, dropout=0.2)
     full = make_batch(SOURCES + SOURCES[:1], TARGETS + TARGETS[:1], 3, (5, 5))
     parts = [

@@ -28,20 +28,20 @@ def first_carry(model, course):
     return model.decoder.initial_carry(5, state=tuple(course["dec_init_state"]))
 
 
-def test_1d_encode(model, course):
+def test_the_encoder_passes_the_courses_check(model, course):
     mask = np.arange(20)[None] < course["source_lengths"][:, None]
     memory, carry = model.encode(np.full((5, 20), 4), mask)
     assert_close(memory.values, course["enc_hiddens"])
     assert_close(carry.states[0], course["dec_init_state"])
 
 
-def test_1e_decode(model, course):
+def test_the_decoder_passes_the_courses_check(model, course):
     memory = model.decoder.remember(course["enc_hiddens"], course["enc_masks"] == 0)
     outputs, _, _ = model.decode(memory, first_carry(model, course), course["target_padded"][:-1].T)
     assert_close(outputs.swapaxes(0, 1), course["combined_outputs"])
 
 
-def test_1f_step(model, course):
+def test_a_step_passes_the_courses_check(model, course):
     memory = Memory(course["enc_hiddens_proj"], course["enc_hiddens"], course["enc_masks"] == 0)
     y, previous_output = np.split(course["Ybar_t"], 2, axis=1)
     carry = first_carry(model, course)._replace(output=previous_output)

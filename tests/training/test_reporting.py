@@ -11,9 +11,9 @@ import pytest
 
 from nmt_jax import progress
 from nmt_jax.training import reporting, train
-from nmt_jax.training.checkpoints import Checkpoints
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.reporting import TimeLeft
+from nmt_jax.training.storage.checkpoints import Checkpoints
 from tests.tiny import tiny_run
 from tests.training.watching import before_step, metrics
 

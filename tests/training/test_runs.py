@@ -12,9 +12,9 @@ from nmt_jax.bundle import Bundle
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
 from nmt_jax.training import loop, train
-from nmt_jax.training.checkpoints import Checkpoints
+from nmt_jax.training.storage.checkpoints import Checkpoints
+from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import DevScores
-from nmt_jax.training.workdir import Workdir
 from tests.tiny import tiny_run, write_corpus
 from tests.training.watching import assert_identical, before_step, metrics, snapshot, state_at
 
@@ -53,7 +53,7 @@ def test_a_finished_workdir(toy_workdir):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats its sums exactly")
-def test_r3_resumes_are_exact(tmp_path, monkeypatch):
+def test_resumes_are_exact(tmp_path, monkeypatch):
     # Warm-up ends at 3, epochs at 5 and 10, Adam at 7, and the rate halves at 9 and 11.
     changes = {"schedule.kind": "halving", "schedule.warmup_steps": 3, "schedule.sgd_from": 7}
     changes |= {"schedule.decay_from": 0.7, "schedule.halvings": 2, "optimizer.kind": "adam"}
@@ -84,7 +84,7 @@ def test_r3_resumes_are_exact(tmp_path, monkeypatch):
     assert [rate for _, _, rate in parts[6:]] == [0.01, 0.5, 0.5, 0.25, 0.25, 0.125, 0.125]
 
 
-def test_r3_r4_patience_returns_to_the_best_and_stops(tmp_path, monkeypatch):
+def test_patience_returns_to_the_best_and_stops(tmp_path, monkeypatch):
     changes = {"schedule.kind": "patience", "schedule.patience": 2, "schedule.trials": 2}
     changes |= {"schedule.warmup_steps": 0, "train.eval_every": 2, "train.keep_checkpoints": 1}
     config, workdir, seen = tiny_run(tmp_path, changes), tmp_path / "run", {}
@@ -103,7 +103,7 @@ def test_r3_r4_patience_returns_to_the_best_and_stops(tmp_path, monkeypatch):
     assert_identical(Bundle.load(workdir).variables, seen[4].variables)
 
 
-def test_r7_a_resume_refuses_changes_but_allows_limits(tmp_path):
+def test_a_resume_refuses_changes_but_allows_limits(tmp_path):
     config, workdir = tiny_run(tmp_path), tmp_path / "run"
     results, before = train(config, workdir), snapshot(workdir)
     assert train(config, workdir) == results
@@ -130,7 +130,7 @@ def test_init_from_takes_the_network_and_tokenizers(toy_workdir, tmp_path):
     assert train(config.update({"train.max_steps": 2}), tmp_path / "run")["steps"] == 2
 
 
-def test_r9_other_folders_are_refused(tmp_path):
+def test_other_folders_are_refused(tmp_path):
     config = tiny_run(tmp_path)
     (tmp_path / "flags.cfg").write_text("--train.seed=1\n")  # The user's own.
     before = snapshot(tmp_path)

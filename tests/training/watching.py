@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from nmt_jax.data.text import read_lines
-from nmt_jax.training.checkpoints import Checkpoints
-from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.storage.checkpoints import Checkpoints
 
 
 def metrics(workdir):

@@ -15,8 +15,8 @@ from nmt_jax.decoding import DecodeConfig
 from nmt_jax.inference import Inference
 from nmt_jax.models import ModelConfig, build_model, initialize
 from nmt_jax.training import MaximumLikelihood, ObjectiveConfig
-from nmt_jax.training.optimizers import Optimizer, OptimizerConfig
-from nmt_jax.training.strategies import DataParallel
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
 
 
 def measure(work: common.Workload) -> dict[str, Any]:

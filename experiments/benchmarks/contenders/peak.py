@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from experiments.benchmarks.contenders import workload as common
-from nmt_jax.training.usage import product_speed
+from nmt_jax.training.devices.usage import product_speed
 
 
 def measure(work: common.Workload) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The parts that wirings are made of."""

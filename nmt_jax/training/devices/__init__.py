@@ -1,0 +1,1 @@
+"""All that knows about devices and hosts."""

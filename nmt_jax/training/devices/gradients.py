@@ -1,0 +1,85 @@
+"""What every strategy does with a batch: divide it, and add up the gradients of its parts."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int, PyTree
+
+from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.models.seq2seq import Variables
+from nmt_jax.training.objectives.likelihood import Objective, Totals
+
+LAYER_NORM = "gradient_norm/"  # Starts the name of each layer's metric.
+
+
+def row_count(batch: PyTree) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def divide(batch: PyTree, *parts: int, multiple: int = 1) -> tuple[PyTree, np.ndarray]:
+    """The batch in `parts` of a `multiple` of rows, with padding at its end, and the rows' numbers.
+
+    With several hosts, each passes its own run of the batch's rows, and all runs are equally long.
+    """
+    rows = row_count(batch)
+    extra = -rows % (math.prod(parts) * multiple)
+
+    def pad(x: np.ndarray) -> np.ndarray:
+        padding = np.full((extra, *x.shape[1:]), PAD, x.dtype)
+        return np.concatenate([x, padding]).reshape(*parts, -1, *x.shape[1:])
+
+    numbers = jax.process_index() * rows + np.arange(rows + extra, dtype=np.int32)
+    return jax.tree.map(pad, batch), numbers.reshape(*parts, -1)
+
+
+def step_seeds(seed: int, step: int) -> np.ndarray:
+    """An argument, not a constant, so that runs with other seeds share the compilation."""
+    return np.array([seed, step], np.int32)
+
+
+def step_key(seeds: Int[Array, " 2"]) -> Array:
+    return jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
+
+
+def summed_gradient(
+    objective: Objective,
+    variables: Variables,
+    batch: PyTree,
+    rows: Int[Array, "micro batch"],
+    seeds: Array,
+) -> tuple[PyTree, Totals]:
+    """One device's gradient and totals, added over its micro-batches."""
+    key = step_key(seeds)
+
+    def loss(params: PyTree, batch: PyTree, rows: Array) -> tuple[Array, Totals]:
+        totals = objective({**variables, "params": params}, batch, key, rows=rows)
+        return totals.loss, totals
+
+    def sums(part: PyTree) -> tuple[PyTree, Totals]:
+        return jax.grad(loss, has_aux=True)(variables["params"], *part)
+
+    first = jax.tree.map(lambda x: x[0], (batch, rows))
+    if len(rows) == 1:
+        return sums(first)
+    zeros = optax.tree.zeros_like(jax.eval_shape(sums, first))
+    return jax.lax.scan(
+        lambda total, part: (optax.tree.add(total, sums(part)), None), zeros, (batch, rows)
+    )[0]
+
+
+def per_count(gradient: PyTree, totals: Totals) -> PyTree:
+    """The whole batch's summed gradient, divided once."""
+    return optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient)
+
+
+def layer_norms(gradient: PyTree) -> dict[str, Array]:
+    return {
+        f"{LAYER_NORM}{stack}/{name}": optax.tree.norm(layer)
+        for stack in ("encoder", "decoder")
+        for name, layer in gradient.get(stack, {}).items()
+        if re.fullmatch(r"layer_\d+", name)
+    }

@@ -1,0 +1,89 @@
+"""GNMT as one stage runs it. The equations are the model's own; this only moves their inputs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from nmt_jax.models import Dropout, ModelConfig
+from nmt_jax.models.layers.softmax import Losses, Summary
+from nmt_jax.models.seq2seq import Mask, Tokens, Variables
+from nmt_jax.training.devices.mesh import STAGE
+from nmt_jax.training.devices.pipeline.layout import Layout
+from nmt_jax.training.devices.pipeline.schedule import Rows, pipeline
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedModel:
+    """Stands in for the model in `MaximumLikelihood`, under `shard_map`.
+
+    As in data parallelism, a device passes its own rows and gets their results. It runs the
+    bottom layers itself, and shares the lookups, the upper layers and the softmax with its stages.
+    """
+
+    layout: Layout
+    pieces: int
+    variables: Variables = dataclasses.field(default_factory=dict)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.layout.model.config
+
+    def bind(self, variables: Variables) -> Self:
+        return dataclasses.replace(self, variables=self.layout.as_a_model(variables))
+
+    def __call__(self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout) -> Rows:
+        own, encoding = self._own(), dropout.within("encoder")
+        x = _look_up(own.embed_source, source, own.source_vocab_size)
+        x, _ = own.encoder.first(encoding(x, "layer_1"), mask)
+        if own.encoder.layers > 1:
+            x, _ = own.encoder.layer(2, x, mask, encoding)
+        values = self._upper_layers("encoder", x, (mask, encoding))
+
+        bottom, decoding = own.decoder.bottom, dropout.within("decoder")
+        memory = bottom.attention.remember(values, mask)
+        y = _look_up(own.embed_target, tokens, own.target_vocab_size)
+        _, (y, context, _) = bottom(bottom.zero_state(len(y)), decoding(y, "layer_1"), memory)
+        return decoding(self._upper_layers("decoder", y, (context, decoding)), "softmax")
+
+    def token_losses(self, features: Rows, targets: Tokens, *, smoothing: float) -> Losses:
+        """Each stage scores all rows on its own tokens. Only three numbers a position come back."""
+        own, vocab_size = self._own(), self.layout.model.target_vocab_size
+        first = jax.lax.axis_index(STAGE) * own.target_vocab_size
+        is_token = first + jnp.arange(own.target_vocab_size) < vocab_size
+        features, targets = jax.lax.all_gather((features, targets), STAGE, tiled=True)
+        ours = own.softmax.summarize(features, targets - first, is_token)
+        by_owner = jax.tree.map(lambda x: x.reshape(self.layout.stages, -1, x.shape[1]), ours)
+        parts: Summary = jax.lax.all_to_all(by_owner, STAGE, 0, 0)
+        return parts.merge().losses(vocab_size, smoothing)
+
+    def _own(self) -> Any:
+        """The model with this stage's share of each vocabulary."""
+        model, share = self.layout.model, self.layout.share
+        return model.clone(
+            source_vocab_size=share(model.source_vocab_size),
+            target_vocab_size=share(model.target_vocab_size),
+        ).bind(self.variables)
+
+    def _upper_layers(self, stack: str, x: Rows, beside: PyTree) -> Rows:
+        def stage(depths: list[int], x: Rows, beside: PyTree) -> Rows:
+            layers = getattr(self._own(), stack)  # A bound module cannot enter a loop.
+            for depth in depths:
+                x, _ = layers.layer(depth, x, *beside)
+            return x
+
+        if not any(depths := self.layout.depths(stack)):
+            return x
+        return pipeline([functools.partial(stage, own) for own in depths], x, beside, self.pieces)
+
+
+def _look_up(embed: Callable[[Tokens], Rows], tokens: Tokens, share: int) -> Rows:
+    """Each stage embeds the tokens that it holds, for all stages' rows."""
+    tokens = jax.lax.all_gather(tokens, STAGE, tiled=True)
+    is_ours = tokens // share == jax.lax.axis_index(STAGE)
+    vectors = jnp.where(is_ours[..., None], embed(tokens % share), 0)
+    return jax.lax.psum_scatter(vectors, STAGE, tiled=True)

@@ -1,0 +1,80 @@
+"""How much of its devices a run uses: operations against their peak, and memory."""
+
+import functools
+import sys
+import time
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from nmt_jax.bundle import expected_weights
+from nmt_jax.data import Batch
+from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.models import Seq2Seq
+from nmt_jax.models.layers.linear import matmul
+
+
+class Work(NamedTuple):
+    """Operations in a gradient's weight products: 2 a weight forward, and 4 backward."""
+
+    source_token: int
+    target_token: int
+    sentence: int
+
+    @classmethod
+    def of(cls, model: Seq2Seq) -> Self:
+        weights = traverse_util.flatten_dict(expected_weights(model)["params"], sep="/")
+        counts = dict.fromkeys(cls._fields, 0)
+        for name, x in weights.items():
+            is_output = name == "target_embedding" and model.config.tie_embeddings
+            if x.ndim != 2 or (name.endswith("_embedding") and not is_output):
+                continue
+            if name.startswith("encoder") or name.endswith("key_kernel"):
+                counts["source_token"] += 6 * x.size
+            else:
+                counts["sentence" if name.startswith("bridge") else "target_token"] += 6 * x.size
+        return cls(**counts)
+
+    def total(self, source_tokens: float, target_tokens: float, sentences: float) -> float:
+        return float(np.dot(np.array(self, float), (source_tokens, target_tokens, sentences)))
+
+    def in_batch(self, batch: Batch) -> float:
+        """Padding counts for nothing."""
+        parts = batch.source, batch.target, batch.target[:, 0]
+        return self.total(*(int(np.sum(x != PAD)) for x in parts))
+
+
+def product_speed(precision: str, size: int, turns: int, products: int = 1) -> float:
+    """Operations a second in square products on one device, in the best of some turns."""
+    x = jax.device_put(np.random.default_rng(0).random((size, size), np.float32))
+    kernel, product, times = x.astype(jnp.dtype(precision)), jax.jit(matmul), []
+    for _ in range(turns):
+        started = time.perf_counter()
+        for _ in range(products):
+            result = product(x, kernel)
+        result.block_until_ready()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 * products / min(times)
+
+
+@functools.cache
+def host_peak(precision: str) -> float:
+    """Of all local devices, measured in about half a second. Simulated ones share one CPU."""
+    if jax.default_backend() == "cpu":
+        return product_speed(precision, 2048, 4)
+    return product_speed(precision, 4096, 4, products=8) * jax.local_device_count()
+
+
+def peak_memory() -> int:
+    """The most bytes that the fullest local device has held. On a CPU, the whole process's."""
+    statistics: list[Any] = [device.memory_stats() or {} for device in jax.local_devices()]
+    on_device = max(x.get("peak_bytes_in_use", 0) for x in statistics)
+    if on_device or sys.platform == "win32":
+        return on_device
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,1 @@
+"""What training minimises. An objective returns sums, which its caller divides once."""

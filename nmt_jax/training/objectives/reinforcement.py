@@ -1,0 +1,130 @@
+"""GNMT's refinement by reinforcement learning (Wu et al. 2016, section 5).
+
+    O_Mixed = alpha O_ML + O_RL,    O_RL = sum_n sum_Y P(Y | X_n) r(Y, Y*_n)
+
+An update has three parts: the devices draw samples, the host rewards their text, and the devices
+differentiate the samples' log-probabilities.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from nmt_jax.data import Batch, Tokenizer
+from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
+from nmt_jax.decoding import sample
+from nmt_jax.inference import model_step
+from nmt_jax.models import Seq2Seq
+from nmt_jax.models.seq2seq import Variables
+from nmt_jax.training.objectives.likelihood import MaximumLikelihood, ObjectiveConfig, Totals
+from nmt_jax.training.objectives.rewards import reward_of
+
+_SLACK = 2  # Tokens that a sample may add to its share of the reference's length.
+
+
+class Samples(NamedTuple):
+    """Translations drawn for each pair of a batch. Each ends in EOS, unless it was cut off."""
+
+    tokens: Int[Any, "batch samples time"]
+    lengths: Int[Any, "batch samples"]
+
+
+class RewardedBatch(NamedTuple):
+    pairs: Batch
+    samples: Samples
+    rewards: Float[Any, "batch samples"]
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedObjective:
+    """The negative of O_Mixed (equation 9). Call `sample`, then `reward`, then the objective."""
+
+    model: Seq2Seq
+    tokenizer: Tokenizer  # The target's.
+    _: dataclasses.KW_ONLY
+    config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
+
+    def sample(
+        self,
+        variables: Variables,
+        batch: Batch,
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, " batch"] | None = None,
+    ) -> Samples:
+        """Draws from the model's own distribution. A sentence's row seeds its draws."""
+        rows = jnp.arange(len(batch.source)) if rows is None else rows
+        ratio = self.config.sample_length_ratio
+        caps = [0] + [math.ceil(ratio * n) + _SLACK for n in range(1, batch.target.shape[1] + 1)]
+
+        def one_sentence(encoded: PyTree, reference_length: Array, row: Array) -> Samples:
+            memory, state = encoded
+            drawn = sample(
+                model_step(self.model, variables, memory),
+                state,
+                jax.random.fold_in(key, row),
+                bos_id=BOS,
+                eos_id=EOS,
+                samples=self.config.samples,
+                max_length=caps[-1],
+                length_cap=jnp.array(caps)[reference_length],
+            )
+            return Samples(drawn.tokens, drawn.lengths)
+
+        encoded = self.model.apply(variables, batch.source, batch.source != PAD, method="encode")
+        return jax.vmap(one_sentence)(encoded, jnp.sum(batch.target != PAD, axis=1), rows)
+
+    def reward(self, batch: Batch, samples: Samples) -> RewardedBatch:
+        """Adds r(Y, Y*) of each sample's text. It runs Python, so it cannot be traced."""
+        (tokens, lengths), decode = jax.device_get(samples), self.tokenizer.decode
+
+        @functools.cache  # A good model draws the same sample many times.
+        def r(ids: tuple[int, ...], reference: str) -> float:
+            return reward_of(self.config.reward, decode(ids), reference)
+
+        rewards = np.zeros(lengths.shape, np.float32)
+        for row in np.flatnonzero(lengths[:, 0]):
+            reference = decode(batch.target[row].tolist())
+            drawn = zip(tokens[row].tolist(), lengths[row], strict=True)
+            rewards[row] = [r(tuple(ids[:length]), reference) for ids, length in drawn]
+        return RewardedBatch(batch, Samples(tokens, lengths), rewards)
+
+    def __call__(
+        self,
+        variables: Variables,
+        batch: RewardedBatch,
+        key: PRNGKeyArray,
+        *,
+        rows: Int[Array, " batch"] | None = None,
+    ) -> Totals:
+        """The loss's value and its gradient are unbiased estimates of those of -O_Mixed."""
+        likelihood = MaximumLikelihood(self.model, config=self.config)
+        ml = likelihood(variables, batch.pairs, key, rows=rows)
+        m, baseline = batch.rewards.shape[1], batch.rewards.mean(axis=1, keepdims=True)
+        # The mean includes each sample itself, which shrinks the gradient by (m - 1) / m.
+        # Dividing by m - 1, not m, undoes that.
+        advantages = (batch.rewards - baseline) / (m - 1)
+        surrogate = jnp.sum(advantages * self._log_probs(variables, batch))
+        reward = jnp.sum(baseline)
+        o_rl = reward + (surrogate - jax.lax.stop_gradient(surrogate))
+        return Totals(self.config.alpha * ml.loss - o_rl, ml.count, ml.metrics | {"reward": reward})
+
+    def _log_probs(
+        self, variables: Variables, batch: RewardedBatch
+    ) -> Float[Array, "batch samples"]:
+        """log P(Y | X) of each sample, without dropout, as it was drawn."""
+        model, source = self.model.bind(variables), batch.pairs.source
+        size, m, time = batch.samples.tokens.shape
+        encoded = model.encode(source, source != PAD)
+        memory, state = jax.tree.map(lambda x: jnp.repeat(x, m, axis=0), encoded)
+        tokens = batch.samples.tokens.reshape(size * m, time)
+        inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
+        nll = model.token_losses(model.decode(memory, state, inputs)[0], tokens)[1]
+        drawn = jnp.arange(time)[None, None] < batch.samples.lengths[..., None]
+        return -jnp.sum(nll.reshape(size, m, time), axis=-1, where=drawn)

@@ -1,0 +1,153 @@
+"""Orbax checkpoints: the weights, the optimiser's state, and one record of all the rest."""
+
+import contextlib
+import errno
+import json
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from nmt_jax.bundle import expected_weights, model_for
+from nmt_jax.errors import UserError
+from nmt_jax.training.devices import hosts
+from nmt_jax.training.storage.record import Record
+from nmt_jax.training.updates.optimizers import Optimizer, TrainState
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_ROOM_FOR_METADATA = 2**21
+
+
+class Checkpoint(NamedTuple):
+    record: Record
+    state: TrainState  # Of NumPy arrays.
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint that cannot be read, or does not hold what was written."""
+
+
+class Checkpoints:
+    """A folder with a numbered checkpoint for each kept step. Saves are whole or absent."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+
+    def save(self, state: TrainState, record: Record) -> None:
+        """Adds a checkpoint, and deletes all but the latest few and the best. Every host calls."""
+        content, progress = record.to_json(), record.progress
+        checksums = {"record": _checksum(content), "state": _array_checksum(state)}
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state),
+            record=ocp.args.JsonSave({"format": FORMAT, "checksums": checksums, "run": content}),
+        )
+        with hosts.together():
+            self._check_room(state)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(self._folder / str(progress.step), items)
+        if hosts.is_leader():
+            for step in self.steps()[: -record.config.train.keep_checkpoints]:
+                if step not in (progress.best_step, progress.plateau.best_step):
+                    # Under its own name, a half-deleted checkpoint would look like a damaged one.
+                    shutil.rmtree(self._rename(step, "deleted"))
+
+    def read(self, step: int) -> Checkpoint:
+        with self._reading(step):
+            saved = self._restore(step, "record", ocp.args.JsonRestore())
+            is_newer = saved["format"] > FORMAT
+            if not is_newer and _checksum(saved["run"]) != saved["checksums"]["record"]:
+                raise ValueError("its record does not match its checksum")
+        if is_newer:
+            raise UserError(
+                f"The checkpoints have format {saved['format']}, and this release reads {FORMAT}. "
+                "Upgrade nmt_jax."
+            )
+        record = Record.from_json(saved["run"])
+        weights = expected_weights(model_for(record.config.model, record.tokenizers))
+        like = jax.eval_shape(Optimizer(record.config.optimizer).init, weights)
+        target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
+        with self._reading(step):
+            state = self._restore(step, "state", ocp.args.StandardRestore(target))
+            if _array_checksum(state) != saved["checksums"]["state"]:
+                raise ValueError("its arrays do not match their checksum")
+        return Checkpoint(record, state)
+
+    def latest(self) -> Checkpoint | None:
+        """The latest that is not damaged, or None if nothing was ever saved."""
+        for step in reversed(steps := self.steps()):
+            try:
+                return self.read(step)
+            except DamagedCheckpoint as error:
+                if step == steps[0]:
+                    raise UserError(
+                        f"{error} There is none before it. To go on from the best model, give "
+                        "this workdir to --train.init_from, with a new --workdir."
+                    ) from error
+                logger.warning("%s Falling back to the one before.", error)
+        return None
+
+    def tidy(self, step: int) -> None:
+        """Clears what a killed run left, and sets aside the damaged checkpoints after `step`."""
+        for pattern in ("*.deleted", "*.orbax-checkpoint-tmp*"):
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path)
+        for later in self.steps():
+            if later > step:
+                self._rename(later, "damaged")
+
+    def _check_room(self, state: TrainState) -> None:
+        """When Orbax fills a disk, its threads bury the cause under pages of tracebacks."""
+        disk = shutil.disk_usage(self._folder.parent)
+        needed = _ROOM_FOR_METADATA + sum(x.nbytes for x in jax.tree.leaves(state))
+        if disk.total and disk.free < needed:  # A mounted bucket may report no size.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _rename(self, step: int, suffix: str) -> Path:
+        path = self._folder / f"{step}.{suffix}"
+        shutil.rmtree(path, ignore_errors=True)
+        return (self._folder / str(step)).rename(path)
+
+    def _restore(self, step: int, item: str, how: Any) -> Any:
+        # Each host reads for itself, so that one that meets damage leaves no other waiting.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        with _checkpointer(multiprocessing_options=alone) as checkpointer:
+            items = ocp.args.Composite(**{item: how})
+            return checkpointer.restore(self._folder / str(step), items)[item]
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception included.
+            cause = (str(error) or type(error).__name__).splitlines()[0][:120]
+            raise DamagedCheckpoint(
+                f"The checkpoint {self._folder / str(step)} is damaged ({cause})."
+            ) from error
+
+
+def _checkpointer(**options: Any) -> ocp.Checkpointer:
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(), **options)
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _array_checksum(state: TrainState) -> int:
+    """Orbax notices a missing or short file, but not a changed byte."""
+    return _checksum([zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(state)])

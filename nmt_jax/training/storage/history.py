@@ -1,0 +1,89 @@
+"""A run's measurements in its workdir: `metrics.jsonl`, TensorBoard events and the curve."""
+
+import importlib.util
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from nmt_jax.evaluation.plots import plot_learning_curve
+from nmt_jax.files import write_lines
+from nmt_jax.training.storage.workdir import Workdir
+
+logger = logging.getLogger(__name__)
+
+_CURVE_POINTS = 2000
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines of a `metrics.jsonl`, less any that a crash tore."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
+class History:
+    """Continues after `step`. Lines of later steps are dropped, as they will be written again."""
+
+    def __init__(self, workdir: Workdir, step: int) -> None:
+        self._workdir = workdir
+        self._records = [x for x in read_metrics(workdir.metrics) if x["step"] <= step]
+        write_lines(workdir.metrics, map(json.dumps, self._records))
+        self._draws = _is_installed("matplotlib", "learning curve")
+        self._events = None
+        if _is_installed("tensorboardX", "TensorBoard events"):
+            self._events = _Events(workdir.path, step)
+
+    def add(self, record: dict[str, Any]) -> None:
+        """Writes a line, or adds to the last one if that has the same "step"."""
+        if self._records and self._records[-1]["step"] == record["step"]:
+            self._records[-1] |= record
+            write_lines(self._workdir.metrics, map(json.dumps, self._records))
+        else:
+            self._records.append(record)
+            with self._workdir.metrics.open("a") as file:
+                print(json.dumps(record), file=file)
+        if self._events:
+            self._events.add(record)
+        if self._draws and "dev_bleu" in record:
+            stride = 1 + len(self._records) // _CURVE_POINTS
+            drawn = [x for i, x in enumerate(self._records) if i % stride == 0 or "dev_bleu" in x]
+            plot_learning_curve(drawn, self._workdir.curve)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.writer.close()
+
+
+class _Events:
+    """Writes at once. `SummaryWriter`'s thread would die on a full disk and block the run."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        self.writer = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        # TensorBoard forgets what it has of this step and later ones.
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, record: dict[str, Any]) -> None:
+        values = [{"tag": x, "simple_value": record[x]} for x in record if x != "step"]
+        self._write(record["step"], summary={"value": values})
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self.writer.write_event(Event(wall_time=time.time(), step=step, **content))
+        self.writer.flush()
+
+
+def _is_installed(package: str, purpose: str) -> bool:
+    if importlib.util.find_spec(package) is None:
+        logger.warning("%s is not installed, so the run has no %s.", package, purpose)
+        return False
+    return True

@@ -1,0 +1,63 @@
+"""All that a resume needs besides arrays."""
+
+import base64
+import dataclasses
+from typing import Any, Self
+
+from nmt_jax.data import Tokenizers
+from nmt_jax.training.config import RunConfig
+from nmt_jax.training.updates.schedules import Plateau
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far a run has come.
+
+    Attributes:
+        horizon: The steps that the schedule counts against, fixed at the first start.
+        first_delta: The clipping bound that the run started from, if the model has one.
+        pad_to: The multiple of the batches' lengths, fixed at the first start.
+        scored_step: The last step at which dev was scored.
+        best_merit: What made `best_step` the best; see `DevScores.merit`.
+    """
+
+    horizon: int | None
+    first_delta: float | None = None
+    pad_to: int = 1
+    step: int = 0
+    seconds: float = 0.0
+    scored_step: int = 0
+    best_step: int = 0
+    best_merit: list[float] = dataclasses.field(default_factory=list)
+    plateau: Plateau = dataclasses.field(default_factory=Plateau)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A run at one step. `corpus` has a digest of the training pairs, and one of the dev pairs."""
+
+    config: RunConfig
+    corpus: dict[str, str]
+    tokenizers: Tokenizers
+    progress: Progress
+
+    def to_json(self) -> dict[str, Any]:
+        files = self.tokenizers.to_files()
+        return {
+            "settings": self.config.flatten(),
+            "corpus": self.corpus,
+            "tokenizer": self.tokenizers.kind,
+            "tokenizer_files": {name: base64.b64encode(x).decode() for name, x in files.items()},
+            "progress": dataclasses.asdict(self.progress),
+        }
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        files = {name: base64.b64decode(x) for name, x in saved["tokenizer_files"].items()}
+        progress = saved["progress"] | {"plateau": Plateau(**saved["progress"]["plateau"])}
+        return cls(
+            RunConfig().update(saved["settings"]),
+            saved["corpus"],
+            Tokenizers.from_files(saved["tokenizer"], files),
+            Progress(**progress),
+        )

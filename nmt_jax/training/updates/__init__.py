@@ -1,0 +1,1 @@
+"""From gradients to weights: optimisers, their rates, and the mean of checkpoints."""

@@ -1,0 +1,88 @@
+"""The learning rate and the clipping bound at each step, and the course's patience rule."""
+
+import dataclasses
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.models.layers.quantization import LAST_DELTA
+
+_LAST_LINEAR_SHARE = 0.02  # Not zero, so that a run continued past its horizon still learns.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScheduleConfig(Settings):
+    """The learning rate."""
+
+    kind: str = setting(
+        "patience",
+        "patience follows a dev score, and ends the run. linear and halving count steps.",
+        choices=("patience", "linear", "halving", "constant"),
+    )
+    learning_rate: float = setting(0.006, "The rate after warm-up.", above=0)
+    warmup_steps: int = setting(50, "The rate rises linearly over these.", at_least=0)
+    steps: int | None = setting(
+        None,
+        "The horizon of decay and clipping. Unset: the run's length at its first start.",
+        at_least=1,
+    )
+    decay_from: float = setting(
+        1 / 3, "The share of the horizon before linear or halving decay.", at_least=0, below=1
+    )
+    halvings: int = setting(4, "Evenly spaced halvings, the first at decay_from.", at_least=1)
+    follows: str = setting(
+        "perplexity", "The dev score that patience follows.", choices=("perplexity", "bleu")
+    )
+    patience: int = setting(2, "Dev scores in a row, none the best, that make a trial.", at_least=1)
+    trials: int = setting(
+        5, "A trial returns to the best weights and halves the rate. This one stops.", at_least=1
+    )
+    sgd_from: int | None = setting(
+        None, "Switch to plain SGD after this many steps, as GNMT does.", at_least=0
+    )
+    sgd_learning_rate: float = setting(0.5, "The rate after that switch.", above=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plateau:
+    """The state of the patience rule."""
+
+    best_step: int = 0
+    best_merit: float | None = None
+    misses: int = 0
+    trials: int = 0
+
+    def after(self, step: int, merit: float, patience: int) -> "Plateau":
+        """The state after a dev score, of which more is better."""
+        if self.best_merit is None or merit > self.best_merit:
+            return Plateau(step, merit, 0, self.trials)
+        if self.misses + 1 < patience:
+            return dataclasses.replace(self, misses=self.misses + 1)
+        return dataclasses.replace(self, misses=0, trials=self.trials + 1)
+
+
+def uses_sgd(config: ScheduleConfig, step: int) -> bool:
+    """Whether the update that follows `step` finished ones is past the switch to SGD."""
+    return config.sgd_from is not None and step >= config.sgd_from
+
+
+def learning_rate(config: ScheduleConfig, step: int, horizon: int | None, trials: int) -> float:
+    """The rate of the update that follows `step` finished ones."""
+    rate = config.sgd_learning_rate if uses_sgd(config, step) else config.learning_rate
+    rate *= min(1, (step + 1) / max(1, config.warmup_steps))
+    if config.kind == "patience":
+        return rate * 0.5**trials
+    if config.kind == "constant" or horizon is None:
+        return rate
+    start = min(round(config.decay_from * horizon), horizon - 1)
+    if step < start:
+        return rate
+    if config.kind == "linear":
+        return rate * max(_LAST_LINEAR_SHARE, 1 - (step - start) / (horizon - start))
+    done = 1 + (step - start) * config.halvings // (horizon - start)
+    return rate * 0.5 ** min(done, config.halvings)
+
+
+def clipping_delta(first: float, step: int, horizon: int | None) -> float:
+    """Delta in the update that follows `step` finished ones. It is 1 in the horizon's last."""
+    if horizon is None:
+        return first
+    return first + (LAST_DELTA - first) * (step / (horizon - 1) if step < horizon - 1 else 1)

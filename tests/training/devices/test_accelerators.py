@@ -1,0 +1,170 @@
+"""What a GPU or TPU needs of the programs, checked without one."""
+
+import re
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from nmt_jax.data.batching import make_batch
+from nmt_jax.inference import _score, _search
+from nmt_jax.models import MultiplicativeAttention, register_attention
+from nmt_jax.models.layers import softmax
+from nmt_jax.training import MaximumLikelihood, RunConfig, reporting, train
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
+from tests.tiny import ARCHITECTURES, VOCAB, tiny_model, tiny_run
+from tests.training.watching import before_step
+
+BATCH = make_batch([[4, 9, 5], [7, 7]], [[6, 8, 4, 10, 5, 5], [5]], 3, (3, 7))
+OPTIMIZER = Optimizer(OptimizerConfig())
+COLLECTIVES = re.compile("psum|pmean|pmax|all_gather|all_to_all|ppermute|reduce_scatter")
+
+
+def traced_step(architecture):
+    """The step's two programs, in mixed precision and with micro-batches."""
+    model, variables = tiny_model(architecture, dropout=0.1)
+    objective = MaximumLikelihood(model.clone(dtype=jnp.bfloat16))
+    strategy = DataParallel(objective, OPTIMIZER, seed=0, micro_batches=2, dtype=jnp.bfloat16)
+    return strategy.trace(strategy.outline(variables), BATCH)
+
+
+def operations(jaxpr, in_loop=False):
+    """Every operation at any depth, with whether a loop holds it."""
+    for equation in jaxpr.eqns:
+        yield equation, in_loop
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from operations(inner, in_loop or equation.primitive.name in ("scan", "while"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_step_lowers_and_has_no_collective_inside_a_loop(architecture):
+    gradient, update = traced_step(architecture)
+    for program in (gradient, update):
+        for platform in ("cuda", "tpu"):
+            text = program.lower(lowering_platforms=(platform,)).as_text()
+            assert "dot_general" in text and "callback" not in text
+    found = [(x.primitive.name, in_loop) for x, in_loop in operations(gradient.jaxpr.jaxpr)]
+    assert ("dot_general", True) in found
+    assert {in_loop for name, in_loop in found if COLLECTIVES.search(name)} == {False}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_search_lowers(architecture):
+    model, variables = tiny_model(architecture)
+    arrays = BATCH.source, np.ones(3, np.int32), np.zeros((3, 2), np.uint32), {}
+    static = {"models": (model,), "never_output": (), "beam_size": 5, "max_length": 9}
+    traced = _search.trace((variables,), *arrays, **static)
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.while" in text and "callback" not in text
+
+
+def test_mixed_precision_is_the_default_there_and_rounds_only_operands():
+    settings = RunConfig().train
+    assert [settings.precision_on(x) for x in ("cpu", "gpu", "tpu")] == [
+        "float32",
+        "bfloat16",
+        "bfloat16",
+    ]
+    assert settings.update({"precision": "float32"}).precision_on("gpu") == "float32"
+    found = [x for x, _ in operations(traced_step("gnmt")[0].jaxpr.jaxpr)]
+    assert any(x.invars[0].aval.dtype == jnp.bfloat16 for x in found if "dot" in x.primitive.name)
+    rounded = {x.primitive.name for x in found for y in x.outvars if y.aval.dtype == jnp.bfloat16}
+    assert not rounded & {"dot_general", "reduce_sum", "logistic", "tanh", "exp", "mul", "psum"}
+
+
+@register_attention("with a product of its own")
+class OwnProduct(MultiplicativeAttention):
+    @staticmethod
+    def score(weights, queries, keys):
+        return queries @ jnp.swapaxes(keys, 1, 2)
+
+
+@pytest.mark.parametrize("attention", ["additive", "with a product of its own"])
+def test_float32_products_are_exact_on_every_device(attention):
+    model, variables = tiny_model("cs224n", layers=1, attention=attention)
+    strategy = DataParallel(MaximumLikelihood(model), OPTIMIZER, seed=0)
+    arrays = BATCH.source, np.ones(3, np.int32), np.zeros((3, 2), np.uint32), {}
+    static = {"models": (model,), "never_output": (), "beam_size": 2, "max_length": 9}
+    with jax.default_matmul_precision(None):
+        programs = [
+            *strategy.trace(strategy.outline(variables), BATCH),
+            _search.trace((variables,), *arrays, **static),
+            _score.trace((variables,), BATCH, (model,)),
+        ]
+        if attention == "additive":  # Our own parts are exact in a user's loop too.
+            loss = jax.grad(lambda x: MaximumLikelihood(model)(x, BATCH, jax.random.key(0)).loss)
+            programs.append(jax.jit(loss).trace(variables))
+        texts = [x.lower(lowering_platforms=("tpu",)).as_text() for x in programs]
+    for text in texts:
+        products = re.findall(r"stablehlo.dot_general.*", text)
+        assert products and all("[HIGHEST, HIGHEST]" in x for x in products)
+
+
+@pytest.mark.parametrize("sgd", [False, True])
+def test_after_the_switch_to_sgd_no_moment_is_computed(sgd):
+    model, variables = tiny_model("cs224n", layers=1)
+    strategy = DataParallel(
+        MaximumLikelihood(model), Optimizer(OptimizerConfig(kind="adam")), seed=0
+    )
+    update = strategy.trace(strategy.outline(variables), BATCH, sgd)[1]
+    assert (" power(" in update.lower().compile().as_text()) != sgd  # Adam's correction of bias.
+
+
+@pytest.mark.parametrize(("rows", "padded"), [(3, 3), (16, 16), (17, 24)])
+def test_rows_are_padded_to_whole_tiles_unless_they_are_few(rows, padded):
+    devices = jax.devices()[:1]
+    strategy = DataParallel(None, OPTIMIZER, seed=0, row_multiple=8, devices=devices)
+    batch, numbers = strategy._divide(make_batch([[4]] * rows, [[5]] * rows, rows, (2, 2)))
+    assert numbers.shape == (1, 1, padded) and np.count_nonzero(batch.source) == rows
+
+
+def test_a_step_donates_the_weights_and_the_optimiser():
+    model, variables = tiny_model("cs224n", layers=1)
+    strategy = DataParallel(MaximumLikelihood(model), OPTIMIZER, seed=0)
+    state = strategy.place(OPTIMIZER.init(variables))
+    strategy.step(state, BATCH, 0, 0.1, False)
+    assert all(x.is_deleted() for x in jax.tree.leaves(state))
+
+
+def test_the_host_starts_a_step_before_it_reads_the_last(tmp_path, monkeypatch):
+    events, read = [], reporting.Reporter._read
+    before_step(monkeypatch, lambda step, state: events.append(f"start {step + 1}"))
+
+    def noting(self):
+        position = read(self)
+        events.append(f"read {position['step']}")
+        return position
+
+    monkeypatch.setattr(reporting.Reporter, "_read", noting)
+    train(tiny_run(tmp_path, {"train.max_steps": 3}), tmp_path / "run")
+    assert events == ["start 1", "start 2", "read 1", "start 3", "read 2", "read 3"]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_loss_in_chunks_is_the_same_and_never_holds_all_logits(dtype, monkeypatch):
+    model, variables = tiny_model("cs224n", layers=1, clipping=True, hidden_size=5)
+    model = model.clone(dtype=dtype)
+    features = np.random.default_rng(0).normal(size=(3, 7, 5)).astype(np.float32)
+
+    def run():
+        def loss(variables, features):
+            losses, nll = model.bind(variables).token_losses(features, BATCH.target, smoothing=0.1)
+            return jnp.sum(losses * BATCH.target), nll
+
+        function = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))
+        jaxpr = function.trace(variables, features).jaxpr.jaxpr
+        shapes = [y.aval.shape for x, _ in operations(jaxpr) for y in x.outvars]
+        return function(variables, features), max(np.prod(x) for x in shapes if VOCAB in x)
+
+    whole, most_at_once = run()
+    assert most_at_once == 21 * VOCAB
+    monkeypatch.setattr(softmax, "MOST_LOGITS", 5 * VOCAB)
+    chunked, most_at_once = run()
+    assert most_at_once == 5 * VOCAB  # As many as the softmax has weights.
+    error = optax.tree.norm(optax.tree.sub(chunked, whole)) / optax.tree.norm(whole)
+    assert error < (1e-6 if dtype == jnp.float32 else 2e-3)

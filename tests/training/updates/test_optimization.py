@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from nmt_jax.training import RunConfig
+from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
+from nmt_jax.training.updates.schedules import Plateau, ScheduleConfig, learning_rate, uses_sgd
+
+RNG = np.random.default_rng(0)
+SHAPES = {
+    "input_kernel": (24, 8),
+    "softmax_kernel": (8, 9),
+    "target_embedding": (9, 8),
+    "bias": (8,),
+}
+PARAMS, GRADIENT = (
+    {name: RNG.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
+    for _ in range(2)
+)
+
+
+def step(gradient=GRADIENT, sgd=False, **settings):
+    """What one update at rate 1 subtracts, with the states before and after."""
+    optimizer = Optimizer(OptimizerConfig(**settings))
+    before = optimizer.init({"params": PARAMS})
+    after, _ = jax.jit(optimizer.update)(before, gradient, 1.0, sgd)
+    return optax.tree.sub(PARAMS, after.variables["params"]), before, after
+
+
+def test_the_switch_gives_plain_clipped_sgd():
+    change = step(kind="adam", sgd=True, clip_norm=5.0)[0]
+    clipped = optax.tree.scale(5 / optax.tree.norm(GRADIENT), GRADIENT)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), change, clipped)
+
+
+def test_muon_evens_out_inner_matrices_and_leaves_the_rest_to_adam():
+    uneven = GRADIENT | {"input_kernel": GRADIENT["input_kernel"] * np.geomspace(1, 10, 8)[None]}
+    change = step(uneven, kind="muon")[0]
+    assert np.linalg.cond(uneven["input_kernel"]) > 8 and np.linalg.cond(change["input_kernel"]) < 2
+    for name in SHAPES.keys() - {"input_kernel"}:
+        np.testing.assert_allclose(change[name], np.sign(GRADIENT[name]), atol=1e-3)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad):
+    _, before, after = step(GRADIENT | {"bias": np.full(8, bad, np.float32)}, kind="muon")
+    jax.tree.map(np.testing.assert_array_equal, before, after)
+
+
+def test_warm_up_and_linear_decay():
+    config = ScheduleConfig(kind="linear", learning_rate=1, warmup_steps=4, decay_from=0.5)
+    rates = [learning_rate(config, step, 20, 0) for step in (0, 1, 3, 10, 15, 19, 500)]
+    assert rates == pytest.approx([0.25, 0.5, 1, 1, 0.5, 0.1, 0.02])
+
+
+def test_the_papers_schedule():
+    config = RunConfig.from_recipe("gnmt_paper")
+    expected = {0: 0.0002, 59_999: 0.0002, 60_000: 0.5, 1_199_999: 0.5, 1_200_000: 0.25}
+    expected |= {1_399_999: 0.25, 1_400_000: 0.125, 1_600_000: 0.0625, 1_999_999: 0.03125}
+    for step, rate in expected.items():
+        assert learning_rate(config.schedule, step, config.train.max_steps, 0) == rate
+        assert uses_sgd(config.schedule, step) == (step >= 60_000)
+
+
+def test_gnmt_v2_halves_four_times_from_two_thirds():
+    schedule = RunConfig.from_recipe("gnmt_v2_wmt").schedule
+    rates = [
+        learning_rate(schedule, step, 1200, 0) / 0.002 for step in (99, 799, 800, 900, 1000, 1199)
+    ]
+    assert rates == [1 / 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16]
+
+
+def test_patience_counts_misses_in_a_row():
+    plateau, trials = Plateau(), []
+    for step, nll in enumerate([5, 6, 4, 4, 7, 6, 6, 3], start=1):
+        plateau = plateau.after(step, -nll, patience=2)
+        trials.append(plateau.trials)
+    assert trials == [0, 0, 0, 0, 1, 1, 2, 2] and plateau.best_step == 8
