@@ -2,12 +2,15 @@
 
   python -m experiments.ablate --recipe=gnmt_small --workdir=runs/study \\
       --vary=model.residual=true,false --vary=model.layers=3,8 --seeds=3
+  python -m experiments.ablate --recipe=multi30k --workdir=runs/optimisers \\
+      --arm="muon:" --arm="adam: optimizer.kind=adam schedule.learning_rate=0.003"
 
 The same command resumes. More seeds or values add only the missing runs. Tables and plots go into
 the workdir, and the Markdown table is printed. The exit status is 1 if a run failed.
 """
 
 import csv
+import shlex
 from collections.abc import Sequence
 
 from absl import flags
@@ -18,32 +21,67 @@ from experiments.train import add_run_flags, run_config
 from nmt_jax import UserError
 from nmt_jax.ablation import Study, ablate
 from nmt_jax.ablation.tables import as_markdown
+from nmt_jax.training import RunConfig
 
 
-def main(argv: Sequence[str]) -> None:
+def _arguments() -> Arguments:
     arguments = Arguments(__doc__)
     add = arguments.add
     vary_help = 'FLAG=a,b, the baseline first. Repeat it for a grid. Write "a,b" for one value.'
-    add(flags.DEFINE_multi_string, "vary", [], vary_help, required=True)
+    add(flags.DEFINE_multi_string, "vary", [], vary_help)
+    arm_help = '"NAME: FLAG=a FLAG=b", the baseline first. FLAG may be recipe or flagfile too.'
+    add(flags.DEFINE_multi_string, "arm", [], arm_help)
     add(flags.DEFINE_integer, "seeds", 3, "Runs of each cell, from --train.seed up.", 1)
     add(flags.DEFINE_enum, "split", "dev", ["dev", "test"], "What the report scores.")
     add(flags.DEFINE_bool, "dry_run", False, "Prepare the data, and print the missing commands.")
     add(flags.DEFINE_bool, "report_only", False, "Train nothing: report on what has finished.")
     add_run_flags(arguments, "The study's folder.")
+    return arguments
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = _arguments()
     given = arguments.parse(argv)
     study = run_config(arguments, given), given.workdir, _varied(given.vary)
+    options = {"arms": _arms(given.arm, argv), "seeds": given.seeds}
 
     if given.dry_run:
-        for command in Study(*study, seeds=given.seeds).commands():
+        for command in Study(*study, **options).commands():
             print(command)
         return
     if given.report_only:
-        report = Study(*study, seeds=given.seeds).report(split=given.split)
+        report = Study(*study, **options).report(split=given.split)
     else:
-        report = ablate(*study, seeds=given.seeds, split=given.split)
+        report = ablate(*study, **options, split=given.split)
     print(as_markdown(report))
     if any(run["status"] == "failed" for cell in report["cells"] for run in cell["runs"]):
         raise SystemExit(1)
+
+
+def _arms(texts: Sequence[str], argv: Sequence[str]) -> dict[str, RunConfig]:
+    """Each is the command with its own flags at the end. A repeated name adds to its arm."""
+    added: dict[str, list[str]] = {}
+    for text in texts:
+        name, colon, rest = (part.strip() for part in text.partition(":"))
+        try:
+            own = ["--" + flag.lstrip("-") for flag in shlex.split(rest)]
+        except ValueError as error:
+            raise UserError(f"--arm={text!r} cannot be read: {error}.") from None
+        if not (name and colon) or "=" in name or not all("=" in flag for flag in own):
+            raise UserError(f'--arm should read "NAME: FLAG=a FLAG=b", not {text!r}.')
+        added.setdefault(name, []).extend(own)
+    return {name: _arm(name, own, argv) for name, own in added.items()}
+
+
+def _arm(name: str, own: Sequence[str], argv: Sequence[str]) -> RunConfig:
+    try:
+        alone = Arguments(None)  # It knows a run's flags, and so refuses the study's.
+        add_run_flags(alone, "", needs_workdir=False)
+        alone.parse(own)
+        arguments = _arguments()
+        return run_config(arguments, arguments.parse([*argv, *own]))
+    except UserError as error:
+        raise UserError(f"In the arm {name}: {error}") from None
 
 
 def _varied(texts: Sequence[str]) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """A command's own absl flags: made from settings, read from flagfiles, and shown by `--help`."""
 
 import importlib
+import itertools
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from absl import flags
 
 from experiments import flagfiles
-from nmt_jax.config import Setting, as_text, describe
+from nmt_jax.config import IMPORT_ADVICE, Setting, as_text, describe
 from nmt_jax.errors import UserError
 from nmt_jax.recipes import recipe_settings
 
@@ -24,7 +25,7 @@ class _SettingFlag(flags.Flag):
     """Records each use in order, because a later setting may unset an earlier one."""
 
     def __init__(self, field: Setting, changes: list[tuple[str, str]]) -> None:
-        choices = f" One of {', '.join(field.choices)}." if field.choices else ""
+        choices = f" One of {', '.join(field.options)}." if field.options else ""
         parts: tuple[Any, Any] = flags.ArgumentParser(), flags.ArgumentSerializer()
         default = as_text(field.default)
         super().__init__(
@@ -47,6 +48,7 @@ class Arguments:
         self._usage, self._values = (usage or "").strip(), flags.FlagValues()
         self._required: list[str] = []
         self._shown_defaults: dict[str, str] = {}
+        self._settings: list[tuple[type, bool, Sequence[str]]] = []
         self.changes: list[tuple[str, str]] = []
         for name, help in _COMMON_FLAGS.items():
             self.add(flags.DEFINE_multi_string, name, [], help)
@@ -61,15 +63,14 @@ class Arguments:
     def add_settings(
         self, cls: type, *, show_defaults: bool = True, omit: Sequence[str] = ()
     ) -> None:
-        """Defines a flag for each field of a `Settings` class."""
-        for name, field in describe(cls).items():
-            if name not in omit:
-                self._values[name] = _SettingFlag(field, self.changes)
-                self._shown_defaults[name] = _shown(field.default) if show_defaults else ""
+        """Asks for a flag for each setting of a class, those of imported parts included."""
+        self._settings.append((cls, show_defaults, omit))
 
     def parse(self, argv: Sequence[str]) -> Any:
         """The flags' values as attributes. A recipe comes first, so other flags override it."""
         arguments = list(flagfiles.expand(argv))
+        _import_modules(arguments)
+        self._define_settings()
         if {"--help", "-help", "-h", "--helpfull", "--helpshort"} & set(arguments):
             print(self._help())
             raise SystemExit(0)
@@ -79,16 +80,21 @@ class Arguments:
         for name in self._required:
             if not self._values[name].value:
                 raise UserError(f"--{name} is required. See --help.")
-        for module in self._values["import"].value or ():
-            try:
-                importlib.import_module(module)
-            except (ImportError, ValueError, TypeError) as error:
-                raise UserError(f"Cannot import {module!r}: {error}.") from None
         return self._values
+
+    def _define_settings(self) -> None:
+        for cls, show_defaults, omit in self._settings:
+            for name, field in describe(cls).items():
+                if name not in omit:
+                    self._values[name] = _SettingFlag(field, self.changes)
+                    self._shown_defaults[name] = _shown(field.default) if show_defaults else ""
 
     def _parse(self, arguments: list[str]) -> None:
         try:
             leftover = self._values(["", *arguments])[1:]
+        except flags.UnrecognizedFlagError as error:
+            advice = f". If it is a part's own, {IMPORT_ADVICE}." * (error.flagname.count(".") > 1)
+            raise UserError(f"{error}{advice}") from None
         except flags.Error as error:
             raise UserError(str(error)) from None
         except RecursionError:  # From absl's search for a similar name.
@@ -115,6 +121,23 @@ class Arguments:
                 text += " Required."
             lines += textwrap.wrap(text, _HELP_WIDTH, initial_indent=flag, subsequent_indent=indent)
         return "\n".join(lines)
+
+
+def _import_modules(arguments: Sequence[str]) -> None:
+    """It comes before parsing, because a module may add flags."""
+    for argument, following in itertools.pairwise([*arguments, ""]):
+        name, equals, module = argument.partition("=")
+        if name in ("--import", "-import"):
+            module = module if equals else following
+            try:
+                importlib.import_module(module)
+            except UserError:
+                raise
+            except (ImportError, ValueError, TypeError) as error:
+                advice = " Name a module, such as my_parts for my_parts.py." * module.endswith(
+                    ".py"
+                )
+                raise UserError(f"Cannot import {module!r}: {error}.{advice}") from None
 
 
 def _shown(default: Any) -> str:

@@ -67,6 +67,8 @@ def main(argv: Sequence[str]) -> None:
                 pictures.mkdir(parents=True, exist_ok=True)
                 path = pictures / f"{number}.png"
                 plot_attention(best.attention, best.source_pieces, best.pieces, path)
+    if pictures and not pictures.exists():
+        logger.warning("Nothing was drawn: the model has no attention, or the input no text.")
     if cut_off:
         logger.warning(
             "The length cap cut off %d translations; --format=jsonl marks them.", cut_off

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nmt_jax.config import Settings, setting
 from nmt_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from nmt_jax.translator import Translation, Translator
+    from nmt_jax.translator import Probe, Translation, Translator
 
-__all__ = ["Translation", "Translator", "UserError"]
+__all__ = ["Probe", "Settings", "Translation", "Translator", "UserError", "setting"]
 
 
 def __getattr__(name: str) -> Any:

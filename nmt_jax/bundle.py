@@ -19,9 +19,10 @@ from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import PathLike, contents, local_path, new_folder, replacing, write_lines
-from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
+from nmt_jax.models import Model, ModelConfig, Role, build_model, weight_roles
 from nmt_jax.models.layers.quantization import dequantize, quantize
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models.protocol import Variables
+from nmt_jax.models.weights import expected_weights, float_only_weights
 
 __all__ = ["Bundle", "BundleConfig"]
 
@@ -49,19 +50,34 @@ class Bundle:
     tokenizers: Tokenizers
 
     @functools.cached_property
-    def model(self) -> Seq2Seq:
+    def model(self) -> Model:
         return model_for(self.config.model, self.tokenizers).clone(int8=self.config.int8)
 
     def quantized(self) -> Self:
-        """The model in 8 bits, for inference. Attention and biases stay in float32."""
+        """The model in 8 bits, for inference. Our attention and biases stay in float32.
+
+        Layers that multiply only floats, such as Flax's own, are rounded and saved in 8 bits.
+        """
         if self.config.int8:
             return self
-        like = expected_weights(self.model.clone(int8=True))["params"]
-        return self._with_params(quantize(self.variables["params"], like), int8=True)
+        like = traverse_util.flatten_dict(expected_weights(self.model.clone(int8=True))["params"])
+        roles, floats = self._roles(), float_only_weights(self.model)
+        ours = {path: role for path, role in roles.items() if like[path].dtype == np.int8}
+        params = dequantize(quantize(self.variables["params"], ours | floats), floats)
+        return self._with_params(params, int8=True)
 
     def dequantized(self) -> Self:
         """The model in float32, which can be trained."""
-        return self._with_params(dequantize(self.variables["params"]), int8=False)
+        return self._with_params(dequantize(self.variables["params"], self._roles()), int8=False)
+
+    def _roles(self) -> dict[tuple[str, ...], Role]:
+        return traverse_util.flatten_dict(weight_roles(self.model.clone(int8=False)))
+
+    def _packed(self, variables: Variables) -> Variables:
+        """As the file holds them."""
+        if not self.config.int8:
+            return variables
+        return variables | {"params": quantize(variables["params"], float_only_weights(self.model))}
 
     def _with_params(self, params: Variables, int8: bool) -> Self:
         variables = jax.device_get({**self.variables, "params": params})
@@ -80,7 +96,7 @@ class Bundle:
                 with replacing(place / name) as file:
                     file.write(content)
             with replacing(place / _WEIGHTS) as file:
-                np.savez(file, **traverse_util.flatten_dict(self.variables, sep="/"))
+                np.savez(file, **traverse_util.flatten_dict(self._packed(self.variables), sep="/"))
             self.save_settings(place)
 
     def save_settings(self, folder: Path) -> None:
@@ -108,16 +124,27 @@ class Bundle:
         with _reading(folder / " or ".join(names)):
             files = {name: (folder / name).read_bytes() for name in names}
             tokenizers = Tokenizers.from_files(kind, files)
-        expected = expected_weights(cls(config, {}, tokenizers).model)
+        empty = cls(config, {}, tokenizers)
+        forms = [expected_weights(empty.model)]
+        if not config.int8:
+            with _reading(folder / _WEIGHTS) as path:
+                return cls(config, _read_weights(path, forms), tokenizers)
+        forms.append(jax.eval_shape(empty._packed, forms[0]))  # Older files have the first form.
         with _reading(folder / _WEIGHTS) as path:
-            return cls(config, _read_weights(path, expected), tokenizers)
+            packed = cls(config, _read_weights(path, forms), tokenizers)
+        floats = float_only_weights(empty.model)
+        return packed._with_params(dequantize(packed.variables["params"], floats), int8=True)
 
 
-def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Seq2Seq:
-    """The model for these vocabularies. Two vocabularies cannot share an embedding."""
-    if tokenizers.source is not tokenizers.target:
-        config = dataclasses.replace(config, share_embeddings=False)
+def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Model:
+    """The model for these vocabularies."""
+    config = for_tokenizer(config, tokenizers.source is tokenizers.target)
     return build_model(config, len(tokenizers.source), len(tokenizers.target))
+
+
+def for_tokenizer(config: ModelConfig, shared: bool) -> ModelConfig:
+    """Two vocabularies cannot share an embedding."""
+    return config if shared else dataclasses.replace(config, share_embeddings=False)
 
 
 def is_builtin(name: PathLike) -> bool:
@@ -140,15 +167,6 @@ def find_bundle(folder: PathLike) -> Path:
     )
 
 
-def expected_weights(model: Seq2Seq) -> Variables:
-    """The shapes and types of a model's weights, which takes no memory."""
-    return jax.eval_shape(lambda: initialize(model, jax.random.key(0)))
-
-
-def parameter_count(model: Seq2Seq) -> int:
-    return sum(x.size for x in jax.tree.leaves(expected_weights(model)["params"]))
-
-
 def check_weights(variables: Variables, expected: Variables) -> None:
     """Refuses weights whose names, shapes or types are not those expected."""
     found, wanted = (
@@ -166,7 +184,7 @@ def check_weights(variables: Variables, expected: Variables) -> None:
             )
 
 
-def _read_weights(path: Path, expected: Variables) -> Variables:
+def _read_weights(path: Path, forms: list[Variables]) -> Variables:
     """Checks every array's header first, so that a false size is refused before it takes memory."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         assert archive.zip is not None
@@ -180,7 +198,8 @@ def _read_weights(path: Path, expected: Variables) -> Variables:
             declared[member.filename.removesuffix(".npy")] = np.broadcast_to(
                 np.empty((), dtype), shape
             )
-        check_weights(declared, expected)
+        fitting = (x for x in forms if len(jax.tree.leaves(x)) == len(declared))
+        check_weights(declared, next(fitting, forms[0]))
         return traverse_util.unflatten_dict(dict(archive), sep="/")
 
 

@@ -3,6 +3,9 @@
 Each group of settings lives beside the code that reads it. This one conversion serves flags,
 recipes, resume checks and bundles: `flatten` gives a dictionary that JSON can hold, and `update`
 takes one back.
+
+A setting such as `model.architecture` chooses a registered part. A part's own settings are named
+after it, as in `model.transformer.heads`, so they collide with no other's, now or later.
 """
 
 import dataclasses
@@ -11,8 +14,8 @@ import functools
 import math
 import reprlib
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +24,9 @@ from nmt_jax.errors import UserError
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LARGEST: dict[type, float] = {bool: 1, int: 2**31 - 1, float: 3e38}  # What 32 bits hold.
+IMPORT_ADVICE = "import the module that registers it (--import=MODULE)"
+
+Own = TypeVar("Own", bound="Settings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Setting:
     Attributes:
         resumable: Whether a resumed run may change it.
         replaces: Settings of the same group that are unset when `update` gives this one.
+        chooses: The `Registry` of the parts that it names.
+        only_registered: Whether an unknown part is refused at once, not when it is first needed.
     """
 
     name: str
@@ -44,6 +52,13 @@ class Setting:
     below: float = math.inf
     resumable: bool = False
     replaces: Sequence[str] = ()
+    chooses: Any = None
+    only_registered: bool = False
+
+    @property
+    def options(self) -> Sequence[str]:
+        """The values that it may take, if they are few."""
+        return self.chooses.names() if self.only_registered else self.choices
 
     def parse(self, text: str) -> Any:
         """Reads a flag's value. An empty value or `none` unsets an optional setting."""
@@ -61,8 +76,9 @@ class Setting:
         accepted = (int, float) if self.type is float else self.type
         if not isinstance(value, accepted) or isinstance(value, bool) != (self.type is bool):
             raise self._refusal(_TYPE_NAMES[self.type], value)
-        if self.choices and value not in self.choices:
-            raise self._refusal(f"one of {', '.join(self.choices)}", value)
+        if self.options and value not in self.options:
+            advice = f" If it is your own, {IMPORT_ADVICE}." if self.chooses else ""
+            raise self._refusal(f"one of {', '.join(self.options)}", value, advice)
         if isinstance(value, int | float):
             for holds, wanted in (
                 (-math.inf < value < math.inf, "finite"),
@@ -75,12 +91,15 @@ class Setting:
                 if not holds:
                     raise self._refusal(wanted, value)
 
-    def _refusal(self, wanted: str, value: Any) -> UserError:
-        return UserError(f"{self.name} must be {wanted}, not {reprlib.repr(value)}.")
+    def _refusal(self, wanted: str, value: Any, advice: str = "") -> UserError:
+        return UserError(f"{self.name} must be {wanted}, not {reprlib.repr(value)}.{advice}")
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
-    """Declares a field of a `Settings` class. `rules` are the optional attributes of `Setting`."""
+    """Declares a field of a `Settings` class: a bool, int, float or str, which may allow None.
+
+    `rules` are `choices`, `at_least`, `above`, `at_most`, `below` and `resumable`.
+    """
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
@@ -88,25 +107,31 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
 class Settings:
     """Base of every group of settings. A field is either a `setting` or another group."""
 
+    # The parts' own settings that are not at their defaults, by names such as "transformer.heads".
+    _of_parts: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
+
     def __post_init__(self) -> None:
-        for name, field in describe(type(self)).items():
-            if "." not in name:
+        for name, field in _fields(type(self)).items():
+            if isinstance(field, Setting):
                 field.check(getattr(self, name))
 
     def flatten(self) -> dict[str, Any]:
-        """Every value, by dotted name."""
-        return {
-            name: functools.reduce(getattr, name.split("."), self) for name in describe(type(self))
-        }
+        """Every value, by dotted name. Of the parts' own settings, it has the chosen parts'."""
+        values: dict[str, Any] = {}
+        for name in _fields(type(self)):
+            value = getattr(self, name)
+            values |= _within(name, value.flatten()) if _is_group(type(value)) else {name: value}
+        for registry, name in self._chosen():
+            if own := registry.settings_of(name):
+                values |= _within(name, self.part(own).flatten())
+        return values
 
     def update(self, changes: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Self:
         """A copy with `changes` applied in order. Values may be text, as flags give them."""
-        fields, values = describe(type(self)), self.flatten()
+        fields, values = describe(type(self)), self._given()
         for name, value in changes.items() if isinstance(changes, Mapping) else changes:
             if name not in fields:
-                close = difflib.get_close_matches(name, fields, n=1)
-                hint = f" Did you mean {close[0]}?" if close else ""
-                raise UserError(f"There is no setting {name!r}.{hint}")
+                raise _unknown(name, fields, values)
             field = fields[name]
             value = value.item() if isinstance(value, np.generic) else value
             values[name] = field.parse(value) if isinstance(value, str) else value
@@ -114,21 +139,65 @@ class Settings:
             if values[name] is not None:
                 group = name[: name.rfind(".") + 1]
                 values.update({group + other: None for other in field.replaces})
-        return _assemble(type(self), values, "")
+        return _assemble(type(self), values)
+
+    def part(self, cls: type[Own]) -> Own:
+        """The settings that a part which this group chooses was registered with."""
+        for registry, name in self._chosen():
+            if registry.settings_of(name) is cls:
+                given = _under(name, dict(self._of_parts))
+                return cls().update({x: given[x] for x in describe(cls) if x in given})
+        raise UserError(
+            f"No part that {type(self).__name__} chooses has the settings {cls.__name__}. "
+            f"Register yours with settings={cls.__name__}."
+        )
+
+    def idle(self) -> dict[str, str]:
+        """What the parts that this group chooses say changes nothing, with their reasons."""
+        claims = (registry.idle_in(name, self) for registry, name in self._chosen())
+        return {name: reason for claim in claims for name, reason in claim.items()}
+
+    def _chosen(self) -> Iterator[tuple[Any, str]]:
+        """Each registry that a field chooses from, with the name chosen."""
+        for name, field in _fields(type(self)).items():
+            if isinstance(field, Setting) and field.chooses and getattr(self, name):
+                yield field.chooses, getattr(self, name)
+
+    def _given(self) -> dict[str, Any]:
+        """The inverse of `_assemble`. Unlike `flatten`, it keeps what other parts were given."""
+        values = dict(self._of_parts)
+        for name in _fields(type(self)):
+            value = getattr(self, name)
+            values |= _within(name, value._given()) if _is_group(type(value)) else {name: value}
+        return values
 
 
 def describe(cls: type, prefix: str = "") -> dict[str, Setting]:
-    """The settings of a `Settings` class and of the groups inside it, by dotted name."""
-    found = {}
-    for field in dataclasses.fields(cls):
-        name = prefix + field.name
-        if _is_group(field.type):
-            found.update(describe(typing.cast(type, field.type), name + "."))
-        else:
-            kinds = typing.get_args(field.type) or (field.type,)
-            optional = type(None) in kinds
-            found[name] = Setting(name, kinds[0], optional, field.default, **field.metadata)
-    return found
+    """The settings of a `Settings` class, of its groups and of all its parts, by dotted name."""
+    found, of_parts = dict[str, Setting](), dict[str, Setting]()
+    for name, field in _fields(cls).items():
+        if not isinstance(field, Setting):
+            found |= describe(field, f"{prefix}{name}.")
+            continue
+        found[prefix + name] = dataclasses.replace(field, name=prefix + name)
+        for part in field.chooses.names() if field.chooses else ():
+            if own := field.chooses.settings_of(part):
+                of_parts |= describe(own, f"{prefix}{part}.")
+    return found | of_parts
+
+
+def check_settings_class(cls: Any) -> None:
+    """Refuses a class whose fields could not all become flags."""
+    if not (_is_group(cls) and "__dataclass_fields__" in vars(cls)):
+        raise UserError(
+            f"{cls!r} must extend nmt_jax.Settings, under @dataclasses.dataclass(frozen=True)."
+        )
+    for name, field in describe(cls).items():
+        if field.type not in _TYPE_NAMES or field.default is dataclasses.MISSING:
+            raise UserError(
+                f"{cls.__name__}.{name} must be a bool, an int, a float or a str, with a default."
+            )
+    cls()  # Its defaults obey its rules.
 
 
 def as_text(value: Any) -> str:
@@ -142,11 +211,49 @@ def _is_group(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Settings)
 
 
-def _assemble(cls: Any, values: Mapping[str, Any], prefix: str) -> Any:
+def _read_fields(cls: type) -> dict[str, Setting | type]:
+    """Each setting of the class itself, and the class of each group."""
+    found: dict[str, Setting | type] = {}
+    types = typing.get_type_hints(cls)
+    for field in (x for x in dataclasses.fields(cls) if not x.name.startswith("_")):
+        name, kind = field.name, types[field.name]
+        kinds = typing.get_args(kind) if type(None) in typing.get_args(kind) else (kind,)
+        rules: dict[str, Any] = {"help": "", **field.metadata}
+        own = Setting(name, kinds[0], len(kinds) > 1, field.default, **rules)
+        found[name] = kind if _is_group(kind) else own
+    return found
+
+
+_fields: Callable[[type], dict[str, Setting | type]] = functools.cache(_read_fields)
+
+
+def _within(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{group}.{name}": value for name, value in values.items()}
+
+
+def _under(group: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {x.removeprefix(f"{group}."): values[x] for x in values if x.startswith(f"{group}.")}
+
+
+def _assemble(cls: Any, values: Mapping[str, Any]) -> Any:
     arguments = {
-        field.name: _assemble(field.type, values, f"{prefix}{field.name}.")
-        if _is_group(field.type)
-        else values[prefix + field.name]
-        for field in dataclasses.fields(cls)
+        name: values[name] if isinstance(field, Setting) else _assemble(field, _under(name, values))
+        for name, field in _fields(cls).items()
     }
-    return cls(**arguments)
+    groups = {name for name, field in _fields(cls).items() if not isinstance(field, Setting)}
+    of_parts = [
+        (name, values[name])
+        for name, field in describe(cls).items()
+        if "." in name and name.partition(".")[0] not in groups
+        if values.get(name, field.default) != field.default
+    ]
+    return cls(**arguments, _of_parts=tuple(sorted(of_parts)))
+
+
+def _unknown(name: str, fields: Mapping[str, Setting], values: Mapping[str, Any]) -> UserError:
+    for other, field in fields.items():
+        if field.chooses and f".{values.get(other)}." in f".{name}":
+            field.chooses[values[other]]  # The part itself may be what is unknown.
+    close = difflib.get_close_matches(name, fields, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return UserError(f"There is no setting {name!r}.{hint}")

@@ -16,9 +16,9 @@ from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sample
 from nmt_jax.decoding.ensembles import log_mean_probability
 from nmt_jax.decoding.protocol import Step
-from nmt_jax.models import Memory, Seq2Seq
+from nmt_jax.models import Model
 from nmt_jax.models.layers.linear import float32_products
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models.protocol import Variables
 
 Ids = Sequence[int]
 
@@ -32,7 +32,7 @@ class Inference:
 
     def __init__(
         self,
-        models: Sequence[Seq2Seq],
+        models: Sequence[Model],
         variables: Sequence[Variables],
         never_output: Ids,
         devices: Sequence[Any] | None = None,
@@ -101,7 +101,7 @@ class Inference:
             scores[members] = found[: len(members)]
         return scores
 
-    def _models_in(self, precision: str) -> tuple[Seq2Seq, ...]:
+    def _models_in(self, precision: str) -> tuple[Model, ...]:
         if precision == "float32":
             return self._models
         return tuple(model.clone(dtype=jnp.dtype(precision)) for model in self._models)
@@ -135,9 +135,15 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def model_step(
-    model: Seq2Seq, variables: Variables, memory: Memory, never_output: Ids = ()
-) -> Step:
+def start_search(
+    model: Model, variables: Variables, source: Int[Array, "batch source"], max_length: int
+) -> tuple[PyTree, PyTree]:
+    """The memory and the first state of each source."""
+    bound = model.bind(variables)
+    return bound.start_decoder(bound.encode(source, source != PAD), max_length)
+
+
+def model_step(model: Model, variables: Variables, memory: PyTree, never_output: Ids = ()) -> Step:
     """The search's view of a model, given one sentence's memory without a batch axis."""
     # Matrices are rounded before the loop. In it, widening and rounding again cancel.
     variables = _with_matrices(variables, jnp.float32, model.dtype)
@@ -147,9 +153,10 @@ def model_step(
         weights = _with_matrices(variables, model.dtype, jnp.float32)
         decoded = model.apply(weights, *batch_of_one, method="decode")
         features, attention, state = jax.tree.map(lambda x: x[0], decoded)
-        log_probs: Any = model.apply(weights, features[0], method="log_probs")
+        features, attention = jax.tree.map(lambda x: x[0], (features, attention))  # One token's.
+        log_probs: Any = model.apply(weights, features, method="log_probs")
         banned = np.isin(np.arange(len(log_probs)), never_output)
-        return jnp.where(banned, -jnp.inf, log_probs), attention[0], state
+        return jnp.where(banned, -jnp.inf, log_probs), attention, state
 
     return step
 
@@ -182,7 +189,7 @@ def _search(
     seeds: Int[Array, "batch 2"],
     traced: dict[str, Any],
     *,
-    models: tuple[Seq2Seq, ...],
+    models: tuple[Model, ...],
     never_output: tuple[int, ...],
     mesh: Mesh | None = None,
     **static: Any,
@@ -201,7 +208,7 @@ def _search(
             return beam_search(step, states, source_mask=mask, **options)
 
         mask, members = source != PAD, zip(models, variables, strict=True)
-        encoded = [model.apply(own, source, mask, method="encode") for model, own in members]
+        encoded = [start_search(*member, source, static["max_length"]) for member in members]
         return jax.vmap(one_sentence)(encoded, mask, caps, seeds)
 
     with float32_products(models[0].dtype):
@@ -212,7 +219,7 @@ def _search(
 def _score(
     variables: tuple[Variables, ...],
     batch: Batch,
-    models: tuple[Seq2Seq, ...],
+    models: tuple[Model, ...],
     mesh: Mesh | None = None,
 ) -> Float[Array, " batch"]:
     def score_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:

@@ -23,7 +23,7 @@ def counter() -> Callable[[int], None]:
 
 
 @contextlib.contextmanager
-def shown(label: str, total: int, unit: str) -> Iterator[None]:
+def shown(label: str, total: int | None, unit: str) -> Iterator[None]:
     """Shows how many of `total` are counted. A thread does, as one compilation can take minutes."""
     counts, ended, started = list[int](), threading.Event(), time.monotonic()
 
@@ -33,7 +33,8 @@ def shown(label: str, total: int, unit: str) -> Iterator[None]:
             pauses = itertools.chain([pause / 3], itertools.repeat(pause))
             while not ended.wait(next(pauses)):
                 elapsed = tqdm.format_interval(time.monotonic() - started)
-                status = f"{label}: {sum(counts):,} of {total:,} {unit} after {elapsed}"
+                of = "" if total is None else f" of {total:,}"
+                status = f"{label}: {sum(counts):,}{of} {unit} after {elapsed}"
                 if bar.disable:
                     logger.info("%s", status)
                 else:

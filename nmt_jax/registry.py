@@ -1,11 +1,15 @@
 """Names for replaceable parts, so that a saved model can refer to code without importing it."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from nmt_jax.config import IMPORT_ADVICE, Settings, check_settings_class
 from nmt_jax.errors import UserError
 
 Part = TypeVar("Part", bound=Callable[..., Any])
+Registered = TypeVar("Registered", bound=Callable[..., Any])
+Idle = Callable[[Any], Mapping[str, str]]
 
 _registering_modules: list[str] = []
 
@@ -16,37 +20,76 @@ def user_modules() -> list[str]:
     return [name for name in modules if name.partition(".")[0] not in ("nmt_jax", "__main__")]
 
 
+def ignores(names: str, reason: str) -> Idle:
+    """The `idle` of a part that never reads these settings."""
+    return lambda _: dict.fromkeys(names.split(), reason)
+
+
+class _Entry(NamedTuple):
+    part: Any
+    settings: type[Settings] | None
+    idle: Idle | None
+
+
 class Registry(Generic[Part]):
     """The known classes or functions of one kind, such as cells or rewards."""
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-        self._parts: dict[str, Part] = {}
+    def __init__(self, kind: str, *, yielding: tuple[str, ...] = ()) -> None:
+        """`yielding` are names that we added after users could take them. Theirs come first."""
+        self._kind, self._yielding = kind, yielding
+        self._entries: dict[str, _Entry] = {}
 
-    def register(self, name: str) -> Callable[[Part], Part]:
-        """Returns a decorator that makes a part available under `name`."""
+    def register(
+        self, name: str, *, settings: type[Settings] | None = None, idle: Idle | None = None
+    ) -> Callable[[Registered], Registered]:
+        """Returns a decorator that makes a part available under `name`.
 
-        def add(part: Part) -> Part:
-            known = self._parts.get(name, part)
+        Args:
+            settings: The part's own. Each field becomes a flag, such as `--model.NAME.FIELD`, and
+                the part reads them with `config.part(settings)`.
+            idle: From the part's group of settings, such as a `ModelConfig`, to the flags that
+                change nothing there, each with the reason. `ablate` runs such cells once.
+        """
+        if settings is not None:
+            check_settings_class(settings)
+            if not re.fullmatch(r"[\w-]+", name):
+                raise UserError(f"{name!r} cannot be part of a flag. Use letters, digits, _ and -.")
+
+        def add(part: Registered) -> Registered:
+            known = _origin(self._entries[name].part if name in self._entries else part)
+            yields = name in self._yielding and known[0].startswith("nmt_jax.")
             # A part may replace its earlier self, as when a notebook cell runs again.
-            if _origin(known) != _origin(part):
-                raise UserError(f"The {self._kind} name {name!r} is taken by {_origin(known)[1]}.")
-            self._parts[name] = part
+            if known != _origin(part) and not yields:
+                raise UserError(f"The {self._kind} name {name!r} is taken by {known[1]}.")
+            self._entries[name] = _Entry(part, settings, idle)
             _registering_modules.append(_origin(part)[0])
             return part
 
         return add
 
     def __getitem__(self, name: str) -> Part:
-        if name not in self._parts:
+        if name not in self._entries:
             raise UserError(
-                f"Unknown {self._kind} {name!r}. Choose from {', '.join(sorted(self._parts))}, "
-                "or import the module that registers it (--import=MODULE)."
+                f"Unknown {self._kind} {name!r}. Choose from {', '.join(sorted(self._entries))}, "
+                f"or {IMPORT_ADVICE}."
             )
-        return self._parts[name]
+        return self._entries[name].part
+
+    def names(self) -> list[str]:
+        return list(self._entries)
 
     def name_of(self, part: Part) -> str:
-        return next(name for name, known in self._parts.items() if known is part)
+        return next(name for name, known in self._entries.items() if known.part is part)
+
+    def is_packaged(self, name: str) -> bool:
+        return _origin(self[name])[0].startswith("nmt_jax.")
+
+    def settings_of(self, name: str) -> type[Settings] | None:
+        return self._entries[name].settings if name in self._entries else None
+
+    def idle_in(self, name: str, config: Settings) -> Mapping[str, str]:
+        idle = self._entries[name].idle if name in self._entries else None
+        return idle(config) if idle else {}
 
 
 def _origin(part: Any) -> tuple[str, str]:

@@ -7,17 +7,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import check_aligned
 from nmt_jax.data.text import MAX_CHARACTERS, clean_line
-from nmt_jax.data.tokenizers.base import MAX_TOKENS, UNK
+from nmt_jax.data.tokenizers.base import EOS, MAX_TOKENS, SPECIAL_PIECES, UNK
 from nmt_jax.decoding import DecodeConfig, Hypotheses
 from nmt_jax.decoding.config import MAX_BEAM_SIZE
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 from nmt_jax.inference import Inference
+from nmt_jax.probing import Probe, probe_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +119,27 @@ class Translator:
         `precision` is "float32" or "bfloat16", in place of the model's own setting.
         """
         config = self.bundles[0].config.decode.update({"precision": precision} if precision else {})
+        return self._inference.score(*self._encode_pairs(sources, targets), config).tolist()
+
+    def probe(self, sources: Iterable[str], targets: Iterable[str] | None = None) -> list[Probe]:
+        """What one model computes for each pair. Without `targets`, for its own translations."""
+        if len(self.bundles) > 1:
+            raise UserError("An ensemble has no states of its own. Probe each member.")
+        sources = list(_clean(sources))
+        targets = list(_clean(self.translate(sources) if targets is None else targets))
+        bundle, probes = self.bundles[0], []
+        bundle = (
+            bundle.dequantized() if bundle.config.int8 else bundle
+        )  # Integers have no gradient.
+        variables, sides = jax.device_put(bundle.variables), self.tokenizers
+        for source, target, *ids in zip(
+            sources, targets, *self._encode_pairs(sources, targets), strict=True
+        ):
+            pieces = sides.source.split(source), [*sides.target.split(target), SPECIAL_PIECES[EOS]]
+            probes.append(Probe(*pieces, **probe_arrays(bundle.model, variables, *ids)))
+        return probes
+
+    def _encode_pairs(self, sources: Iterable[str], targets: Iterable[str]) -> tuple[Any, Any]:
         source_ids = [self.tokenizers.source.encode(line) for line in _clean(sources)]
         target_ids = [self.tokenizers.target.encode(line) for line in _clean(targets)]
         check_aligned("sources", source_ids, "targets", target_ids)
@@ -126,7 +149,7 @@ class Translator:
                     raise UserError(
                         f"{side} line {number} has {len(ids)} tokens; the limit is {MAX_TOKENS}."
                     )
-        return self._inference.score(source_ids, target_ids, config).tolist()
+        return source_ids, target_ids
 
     def _search(
         self, lines: dict[int, str], config: DecodeConfig, nbest: int, attention: bool

@@ -13,13 +13,13 @@ from experiments import process
 from nmt_jax.data import Batch, make_batch
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.inference import Inference
-from nmt_jax.models import ModelConfig, Seq2Seq, build_model, initialize
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models import Model, ModelConfig, build_model, initialize, weight_roles
+from nmt_jax.models.protocol import Variables
 from nmt_jax.training import MaximumLikelihood
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
 
-WIRINGS = "cs224n", "gnmt", "gnmt_v2"
+WIRINGS = "cs224n", "gnmt", "gnmt_v2", "rnmt_plus"
 # TF32 would give about 1e-3, so the first also shows that float32 is float32.
 TOLERANCES = {"float32": 5e-5, "bfloat16": 5e-2}
 _VOCAB, _ROWS, _WIDTH = 200, 16, 16  # The width is two trips of an accelerator's loop.
@@ -48,7 +48,7 @@ def compare(architecture: str) -> dict[str, dict[str, float]]:
 
 
 def _results(
-    model: Seq2Seq, variables: Variables, sides: Any, precision: str, devices: Sequence[Any]
+    model: Model, variables: Variables, sides: Any, precision: str, devices: Sequence[Any]
 ) -> dict[str, Any]:
     dtype, batch = jnp.dtype(precision), make_batch(sides[0], sides[1], _ROWS, (_WIDTH, _WIDTH))
     config = DecodeConfig(precision=precision, max_length=4, length_penalty=0, coverage_penalty=0)
@@ -61,9 +61,9 @@ def _results(
     }
 
 
-def _gradient(model: Seq2Seq, variables: Variables, batch: Batch, devices: Sequence[Any]) -> Any:
+def _gradient(model: Model, variables: Variables, batch: Batch, devices: Sequence[Any]) -> Any:
     """As `train` takes it: one step of plain SGD, so large that the weights' rounding is lost."""
-    optimizer = Optimizer(OptimizerConfig(kind="sgd", clip_norm=None))
+    optimizer = Optimizer(OptimizerConfig(kind="sgd", clip_norm=None), weight_roles(model))
     strategy = DataParallel(
         MaximumLikelihood(model), optimizer, seed=0, dtype=model.dtype, devices=devices
     )

@@ -95,7 +95,7 @@ def make_workload(config: BenchmarkConfig) -> Workload:
 def _named(config: BenchmarkConfig) -> tuple[Sentences, Sentences, int]:
     corpus, cache = load_splits(DataConfig(name=config.data)).train, Cache(None)
     tokenizers = learn_tokenizers(corpus, TokenizerConfig(vocab_size=config.vocab_size), cache)
-    return *encode_corpus(corpus, tokenizers, _MAX_LENGTH, cache), len(tokenizers.target)
+    return *encode_corpus(corpus, tokenizers, _MAX_LENGTH, cache)[:2], len(tokenizers.target)
 
 
 def _random(config: BenchmarkConfig) -> tuple[Sentences, Sentences, int]:

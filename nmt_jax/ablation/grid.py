@@ -4,20 +4,23 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nmt_jax.ablation.effects import effective_settings, idle_settings
-from nmt_jax.bundle import expected_weights
-from nmt_jax.config import as_text
+from nmt_jax.config import as_text, describe
 from nmt_jax.data import DataConfig, load_splits
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
-from nmt_jax.models import build_model
+from nmt_jax.models.weights import check_network
 from nmt_jax.training import RunConfig
 from nmt_jax.training.start import corpus_digests
 
+Arm = RunConfig | Mapping[str, Any]
+"""A whole run, or the settings that it changes in the study's."""
+
+ARM = "arm"  # Stands first among the varied settings, with the arms' names as its values.
 MOST_RUNS = 1000
 _NOT_VARIED = {
     "train.seed": "give a number of seeds instead",
@@ -30,8 +33,8 @@ class Cell:
     """One combination of the varied values.
 
     Attributes:
-        values: The varied settings, as flags spell them.
-        config: What is trained, but for its seed. Its search is the study's own, never varied.
+        values: Its arm, if there are arms, and the varied settings as flags spell them.
+        config: What is trained, but for its seed. Its search is never a varied one.
         training: All that decides the trained model, but for its seed.
         search: All that decides its translations, of the settings in `decode`.
     """
@@ -52,28 +55,70 @@ def label_of(values: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def make_cells(base: RunConfig, vary: Mapping[str, Sequence[Any]], seeds: int) -> list[Cell]:
-    """Every combination, with the last setting changing fastest. The first is the baseline."""
-    _check_grid(base, vary, seeds)
-    splits_of, cells = functools.cache(load_splits), []
-    for combination in itertools.product(*vary.values()):
-        values = dict(zip(vary, map(as_text, combination), strict=True))
+def make_cells(
+    base: RunConfig,
+    vary: Mapping[str, Sequence[Any]],
+    seeds: int,
+    arms: Mapping[str, Arm] | None = None,
+    platform: str = "cpu",
+) -> list[Cell]:
+    """Each arm with each combination, the last setting changing fastest, from the baseline on.
+
+    An unset precision becomes that of `platform`, so that all seeds of a cell have the same.
+    """
+    grid = {ARM: list(arms), **vary} if arms else vary
+    _check_grid(grid, seeds)
+    splits_of, cells = functools.cache(load_splits), list[Cell]()
+    for combination in itertools.product(*grid.values()):
+        values = dict(zip(grid, map(as_text, combination), strict=True))
         try:
-            cells.append(_make_cell(base, values, splits_of))
+            arm = arms[combination[0]] if arms else base
+            start = arm if isinstance(arm, RunConfig) else base.update(arm)
+            start.update({"train.seed": start.train.seed + seeds - 1})
+            cells.append(_make_cell(start, values, vary, platform, splits_of))
+            _check_comparable(cells[0], cells[-1])
         except UserError as error:
             raise UserError(f"In the cell {label_of(values)}: {error}") from None
     return cells
 
 
+def arm_settings(cells: Sequence[Cell]) -> dict[str, dict[str, str]]:
+    """For each arm, the settings in which it differs from another."""
+    firsts: dict[str, dict[str, Any]] = {}
+    for cell in (x for x in cells if ARM in x.values):
+        config = dataclasses.replace(cell.config, decode=cell.decode)
+        idle = idle_settings(config)
+        firsts.setdefault(
+            cell.values[ARM], {n: x for n, x in config.flatten().items() if n not in idle}
+        )
+    return {
+        arm: {
+            name: as_text(x)
+            for name, x in own.items()
+            if name not in cells[0].values and _differs(name, x, firsts.values())
+        }
+        for arm, own in firsts.items()
+    }
+
+
+def _differs(name: str, value: Any, arms: Any) -> bool:
+    """A setting that only some arms read is shown unless it is at its default."""
+    if any(name not in other for other in arms) and value != describe(RunConfig)[name].default:
+        return True
+    return any(other.get(name, value) != value for other in arms)
+
+
 def idle_flags(cells: Sequence[Cell]) -> list[str]:
     """A sentence for each cell that is an earlier one under another name."""
-    notes = []
+    notes, same = [], "its values mean the same"
     for cell in cells:
         twin = next(x for x in cells if (x.training, x.search) == (cell.training, cell.search))
         if twin is not cell:
             idle = idle_settings(dataclasses.replace(cell.config, decode=cell.decode))
             reasons = [
-                f"--{name} changes nothing, because {idle.get(name, 'its values mean the same')}"
+                "the two arms train and search alike"
+                if name == ARM
+                else f"--{name} changes nothing, because {idle.get(name, same)}"
                 for name in cell.values
                 if cell.values[name] != twin.values[name]
             ]
@@ -81,9 +126,12 @@ def idle_flags(cells: Sequence[Cell]) -> list[str]:
     return notes
 
 
-def _check_grid(base: RunConfig, vary: Mapping[str, Sequence[Any]], seeds: int) -> None:
+def _check_grid(vary: Mapping[str, Sequence[Any]], seeds: int) -> None:
     if not vary:
-        raise UserError("Nothing is varied. Give a setting and its values, as in --vary=FLAG=a,b.")
+        raise UserError(
+            "Nothing is varied. Give a setting and its values, as in --vary=FLAG=a,b, "
+            'or arms, as in --arm="NAME: FLAG=a FLAG=b".'
+        )
     for name, values in vary.items():
         if name in _NOT_VARIED:
             raise UserError(f"{name} cannot be varied: {_NOT_VARIED[name]}.")
@@ -93,13 +141,22 @@ def _check_grid(base: RunConfig, vary: Mapping[str, Sequence[Any]], seeds: int) 
             raise UserError(f"The values of {name} repeat.")
     if not 1 <= (runs := seeds * math.prod(map(len, vary.values()))) <= MOST_RUNS:
         raise UserError(f"Cells times seeds must be from 1 to {MOST_RUNS}, not {runs}.")
-    base.update({"train.seed": base.train.seed + seeds - 1})
 
 
-def _make_cell(base: RunConfig, values: dict[str, str], splits_of: Any) -> Cell:
-    config = base.update(values).update({"train.score_test": False}).with_absolute_paths()
+def _check_comparable(first: Cell, other: Cell) -> None:
+    for name, reason in _NOT_VARIED.items():
+        if first.config.flatten()[name] != other.config.flatten()[name]:
+            raise UserError(f"{name} cannot differ between arms: {reason}.")
+
+
+def _make_cell(
+    base: RunConfig, values: dict[str, str], varied: Iterable[str], platform: str, splits_of: Any
+) -> Cell:
+    config = base.update({name: values[name] for name in varied}).with_absolute_paths()
+    precision = config.train.precision_on(platform)
+    config = config.update({"train.score_test": False, "train.precision": precision})
     config.check()
-    expected_weights(build_model(config.model, 8, 8))
+    check_network(config.model)
     splits = splits_of(dataclasses.replace(config.data, max_length=DataConfig.max_length))
     settings = effective_settings(config)
     search = {name: settings.pop(name) for name in list(settings) if name.startswith("decode.")}

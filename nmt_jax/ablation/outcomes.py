@@ -8,10 +8,11 @@ import statistics
 from typing import Any
 
 from nmt_jax.ablation.grid import Cell
-from nmt_jax.bundle import Bundle, parameter_count
+from nmt_jax.bundle import Bundle
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import write_lines
+from nmt_jax.models.weights import parameter_count
 from nmt_jax.training.storage.history import read_metrics
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import mean_nll, perplexity
@@ -51,6 +52,7 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
     figures = {
         "parameters": parameter_count(bundle.model),
         "tokens_per_second": statistics.median(speeds or [0]),  # A median ignores compilations.
+        "seconds": json.loads(run.results.read_bytes())["seconds"],
         "perplexity": scored["perplexity"],
     }
     status, reason = "finished", ""

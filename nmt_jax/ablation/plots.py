@@ -1,4 +1,4 @@
-"""A study's three pictures. A band spans the seeds, from the lowest to the highest."""
+"""A study's three pictures, as PNG and PDF. A band spans all the seeds."""
 
 import itertools
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nmt_jax.ablation.grid import label_of
+from nmt_jax.ablation.grid import ARM, label_of
 from nmt_jax.ablation.outcomes import Outcome
 from nmt_jax.evaluation.plots import new_figure, save_figure
 from nmt_jax.training.devices.gradients import LAYER_NORM
@@ -33,14 +33,15 @@ def draw_plots(report: dict[str, Any], outcomes: Sequence[Sequence[Outcome]], fo
 
 
 def _learning_curves(series: Series, path: Path) -> None:
-    figure = new_figure(10, 3.8 + 0.1 * len(series))
-    panels = figure.subplots(1, 2, sharex=True)
-    for axes, name in zip(panels, ("train_perplexity", "dev_bleu"), strict=True):
+    figure = new_figure(13, 3.8 + 0.1 * len(series))
+    panels = figure.subplots(1, 3, sharex=True)
+    for axes, name in zip(panels, ("train_perplexity", "dev_perplexity", "dev_bleu"), strict=True):
         for label, style, runs in series:
             points = [(x["step"], x[name]) for run in runs for x in run.metrics if name in x]
-            _band(axes, points, label=label, marker="." if name == "dev_bleu" else "", **style)
+            _band(axes, points, label=label, marker="." if name.startswith("dev") else "", **style)
     panels[0].set(xlabel="step", ylabel="training perplexity", yscale=_log_if_any(panels[:1]))
-    panels[1].set(xlabel="step", ylabel="dev BLEU during training")
+    panels[1].set(xlabel="step", ylabel="dev perplexity", yscale=_log_if_any(panels[1:2]))
+    panels[2].set(xlabel="step", ylabel="dev BLEU during training")
     _finish(figure, path)
 
 
@@ -80,7 +81,8 @@ def _scores(report: dict[str, Any], varied: str, path: Path) -> None:
     figure = new_figure(6.5, 4 + 0.1 * len(lines))
     axes = figure.subplots()
     for i, (label, points) in enumerate(lines.items()):
-        _band(axes, points, label=label or "mean", color=f"C{i}")
+        style = {"linestyle": "", "marker": "_", "markersize": 24} if varied == ARM else {}
+        _band(axes, points, label=label or "mean", color=f"C{i}", **style)
         axes.plot([x for x, _ in points], [y for _, y in points], ".", color=f"C{i}")
     axes.set_xticks(range(len(places)), [x or "unset" for x in places], **_AS_TEXT)
     axes.set(xlabel=varied, ylabel=f"{report['split']} BLEU of each seed")
@@ -93,7 +95,8 @@ def _band(axes: Any, points: Iterable[tuple[float, Any]], **style: Any) -> None:
         seeds[x].append(min(y, 1e12))  # A logarithmic axis overflows on a diverged run.
     means, lows, highs = ([f(ys) for ys in seeds.values()] for f in (np.mean, min, max))
     axes.plot(list(seeds), means, linewidth=1.3, **style)
-    axes.fill_between(list(seeds), lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    if style.get("linestyle") != "":  # Arms have no order, so nothing joins them.
+        axes.fill_between(list(seeds), lows, highs, color=style["color"], alpha=0.18, linewidth=0)
     axes.grid(alpha=0.3)
 
 
@@ -109,3 +112,4 @@ def _finish(figure: Any, path: Path) -> None:
     for text in legend.get_texts():
         text.set(**_AS_TEXT)
     save_figure(figure, path)
+    save_figure(figure, path.with_suffix(".pdf"))

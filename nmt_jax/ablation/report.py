@@ -4,19 +4,23 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from nmt_jax.ablation.grid import Cell
+from nmt_jax.ablation.grid import Cell, arm_settings
 from nmt_jax.ablation.outcomes import Outcome
 from nmt_jax.evaluation import evaluate
 from nmt_jax.evaluation.significance import Resampled, over_seeds_and_sentences, resample
 
 SCORES = "bleu", "chrf"
-FIGURES = "parameters", "tokens_per_second", "perplexity", *SCORES
+FIGURES = "parameters", "tokens_per_second", "seconds", "perplexity", *SCORES
 
 _BySeed = dict[int, Resampled]
 
 
 def make_report(
-    cells: Sequence[Cell], outcomes: Sequence[Sequence[Outcome]], split: str, notes: Sequence[str]
+    cells: Sequence[Cell],
+    outcomes: Sequence[Sequence[Outcome]],
+    pairs: Sequence[int],
+    split: str,
+    notes: Sequence[str],
 ) -> dict[str, Any]:
     """Each cell is compared with the baseline. In a grid, also with its `matched` cell: the one
     that differs from it only by having the baseline's value of the first varied setting."""
@@ -38,7 +42,11 @@ def make_report(
     for i, cell in enumerate(cells):
         runs = [_describe(outcome, scores[i]) for outcome in outcomes[i]]
         scored = [run for run in runs if "bleu" in run]
-        row: dict[str, Any] = {"values": cell.values, "seeds": len(scored)}
+        row: dict[str, Any] = {
+            "values": cell.values,
+            "seeds": len(scored),
+            "training_pairs": pairs[i],
+        }
         row |= {name: _spread([run[name] for run in scored]) for name in FIGURES}
         rows.append(row | {"difference": against(0, i), "matched": against(i % stride, i)})
         rows[-1]["runs"] = runs
@@ -49,6 +57,7 @@ def make_report(
         "sentences": len(references),
         "signature": signatures["signature"],
         "chrf_signature": signatures["chrf_signature"],
+        "arms": arm_settings(cells),
         "cells": rows,
         "notes": [*notes, *_warnings(cells, outcomes)],
     }
@@ -101,6 +110,7 @@ def _warnings(cells: Sequence[Cell], outcomes: Sequence[Sequence[Outcome]]) -> l
             )
     if any(sum(run.hypotheses is not None for run in runs) == 1 for runs in outcomes):
         notes.append("A deviation or an interval needs at least two seeds.")
-    if any(x.startswith(("tokenizer.", "data.", "train.init_from")) for x in cells[0].values):
+    varied = [*cells[0].values, *(name for own in arm_settings(cells).values() for name in own)]
+    if any(x.startswith(("tokenizer.", "data.", "train.init_from")) for x in varied):
         notes.append("Perplexity and speed count tokens: compare them within one tokenizer only.")
     return notes

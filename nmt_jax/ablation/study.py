@@ -12,24 +12,28 @@ from typing import Any
 import filelock
 import jax
 
-from nmt_jax.ablation.grid import Cell, idle_flags, make_cells
+from nmt_jax.ablation.grid import Arm, Cell, idle_flags, make_cells
 from nmt_jax.ablation.outcomes import outcome_of
 from nmt_jax.ablation.plots import draw_plots
 from nmt_jax.ablation.report import make_report
 from nmt_jax.ablation.tables import write_tables
-from nmt_jax.config import as_text
+from nmt_jax.bundle import model_for
+from nmt_jax.config import as_text, describe
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.encoding import encode_corpus
+from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, contents, local_path, new_folder, write_lines
 from nmt_jax.registry import user_modules
 from nmt_jax.training import RunConfig, train
+from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.start import first_start
+from nmt_jax.training.step import make_optimizer
 from nmt_jax.training.storage.workdir import LOG_SUFFIXES, Workdir
 
 logger = logging.getLogger(__name__)
 
-_IDENTITY = "cell.json"
+_IDENTITY, _PLATFORM = "cell.json", "platform.txt"
 _DATA_SUFFIXES = (*LOG_SUFFIXES, ".sh", ".txt")  # Such as the saved output of a dry run.
 
 
@@ -38,6 +42,8 @@ class Study:
 
     Args:
         vary: Dotted names with their values. The first value of each is the baseline's.
+        arms: Names, each with the settings that it changes or with a whole `RunConfig`. The first
+            is the baseline. Each is tried with every combination in `vary`, which may be empty.
         seeds: Runs of each cell, with seeds from `config.train.seed` up.
     """
 
@@ -47,30 +53,37 @@ class Study:
         workdir: PathLike,
         vary: Mapping[str, Sequence[Any]],
         *,
+        arms: Mapping[str, Arm] | None = None,
         seeds: int = 3,
     ) -> None:
         self._path = local_path(workdir).absolute()
         others = [x for x in contents(self._path) if x.suffix not in _DATA_SUFFIXES]
         if others and not any(self._path.glob(f"runs/*/{_IDENTITY}")):
             raise UserError(f"{self._path} holds {others[0].name} and no study. Give a new folder.")
-        self._cells = make_cells(config, vary, seeds)
-        self._seeds = range(config.train.seed, config.train.seed + seeds)
-        self._notes = idle_flags(self._cells)
+        # An unset precision keeps the meaning that it had where the study began.
+        first = self._path / "runs" / _PLATFORM
+        self._platform = "".join(read_lines(first)) if first.exists() else jax.default_backend()
+        self._cells = make_cells(config, vary, seeds, arms, self._platform)
+        self._seeds = range(first_seed := self._cells[0].config.train.seed, first_seed + seeds)
+        precisions = dict.fromkeys(str(cell.config.train.precision) for cell in self._cells)
+        logger.info(
+            "The runs are in %s (--train.precision), on any device.", " and ".join(precisions)
+        )
+        self._check_references("dev")
+        trainings = {_preparation(cell): cell for cell in reversed(self._cells)}
+        prepared = {key: self._prepare(cell) for key, cell in reversed(trainings.items())}
+        pairs = [prepared[_preparation(cell)] for cell in self._cells]
+        self._pairs = [count for count, _ in pairs]
+        self._notes = idle_flags(self._cells) + _different_pairs(self._cells, pairs)
         for note in self._notes:
             logger.warning("%s", note)
-        self._check_references("dev")
-        prepared = []
-        for cell in self._cells:
-            if cell.training not in prepared:
-                self._prepare(cell)
-                prepared.append(cell.training)
         self._folders = self._claim_folders()
 
     def commands(self) -> list[str]:
         """A shell command for each run that has not finished. They can run in any order."""
         start = [sys.executable, "-m", "nmt_jax_cli", "train"]
         start += [f"--import={module}" for module in user_modules()]
-        defaults, lines = RunConfig().flatten(), []
+        defaults, lines = _defaults(), []
         for config, run in self._missing():
             changed = [(n, x) for n, x in config.flatten().items() if x != defaults[n]]
             flags = [f"--{name}={as_text(value)}" for name, value in changed]
@@ -97,7 +110,7 @@ class Study:
             [outcome_of(cell, seed, _run(folder, seed), split) for seed in self._seeds]
             for cell, folder in zip(self._cells, self._folders, strict=True)
         ]
-        report = make_report(self._cells, outcomes, split, self._notes)
+        report = make_report(self._cells, outcomes, self._pairs, split, self._notes)
         folder = self._path / "test" if split == "test" else self._path
         folder.mkdir(exist_ok=True)
         write_tables(report, folder)
@@ -114,17 +127,26 @@ class Study:
                 f"Give them one set, with --data.{split}_source and --data.{split}_target."
             )
 
-    def _prepare(self, cell: Cell) -> None:
+    def _prepare(self, cell: Cell) -> tuple[int, str]:
+        """The number of its training pairs, and their digest."""
         data = cell.config.data
         try:
-            _, tokenizers, _ = first_start(cell.config, cell.splits, Workdir(self._path / "runs"))
-            encode_corpus(cell.splits.train, tokenizers, data.max_length, Cache(data.cache_dir))
+            config, tokenizers, _ = first_start(
+                cell.config, cell.splits, Workdir(self._path / "runs")
+            )
+            make_optimizer(
+                config, model_for(config.model, tokenizers), None
+            )  # Checks --train.freeze.
+            kept = encode_corpus(
+                cell.splits.train, tokenizers, data.max_length, Cache(data.cache_dir)
+            )
         except UserError as error:
             raise UserError(f"In the cell {cell.label}: {error}") from None
+        return len(kept.sources.lengths), kept.digest
 
     def _claim_folders(self) -> list[Path]:
         """Runs are found by what was trained, so a grid can grow or change its order."""
-        runs, defaults = self._path / "runs", RunConfig().flatten()
+        runs, defaults = self._path / "runs", _defaults()
         runs.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(runs / ".lock"):
             known = {x.parent: _read_identity(x) for x in sorted(runs.glob(f"[!.]*/{_IDENTITY}"))}
@@ -132,7 +154,10 @@ class Study:
             def folder_of(cell: Cell) -> Path:
                 for folder, identity in known.items():
                     # A setting that is newer than the folder had its default's behaviour.
-                    if defaults | identity == defaults | cell.training:
+                    if (
+                        defaults | self._completed(identity, folder, cell)
+                        == defaults | cell.training
+                    ):
                         return folder
                 folder = _unused_name(runs, cell)
                 with new_folder(folder) as place:
@@ -140,7 +165,18 @@ class Study:
                 known[folder] = cell.training
                 return folder
 
-            return [folder_of(cell) for cell in self._cells]
+            folders = [folder_of(cell) for cell in self._cells]
+            if not (runs / _PLATFORM).exists():
+                write_lines(runs / _PLATFORM, [self._platform])
+            return folders
+
+    def _completed(self, identity: dict[str, Any], folder: Path, cell: Cell) -> dict[str, Any]:
+        """An older folder may leave out its precision, and settings that were taken for idle."""
+        saved = next(folder.glob("seed-*/model/model.json"), None)
+        trained = _read_identity(saved).get("settings", {}) if saved else {}
+        network = {x: trained[x] for x in trained if x.startswith("model.") and x in cell.training}
+        precision = TrainConfig().update({"precision": identity.get("train.precision")})
+        return network | identity | {"train.precision": precision.precision_on(self._platform)}
 
     def _missing(self) -> Iterator[tuple[RunConfig, Workdir]]:
         for folder in dict.fromkeys(self._folders):
@@ -155,14 +191,38 @@ def ablate(
     workdir: PathLike,
     vary: Mapping[str, Sequence[Any]],
     *,
+    arms: Mapping[str, Arm] | None = None,
     seeds: int = 3,
     split: str = "dev",
 ) -> dict[str, Any]:
     """Trains what a `Study` lacks, and returns its report on "dev" or "test"."""
-    study = Study(config, workdir, vary, seeds=seeds)
+    study = Study(config, workdir, vary, arms=arms, seeds=seeds)
     study._check_references(split)
     study.train()
     return study.report(split=split)
+
+
+def _preparation(cell: Cell) -> str:
+    """Cells that agree in this are prepared once."""
+    config = cell.config
+    if config.train.init_from or config.train.freeze or config.model.clipping:
+        return json.dumps(cell.training)  # These are checked against the network.
+    return repr((cell.splits.train.digest, config.tokenizer.flatten(), config.data.flatten()))
+
+
+def _defaults() -> dict[str, Any]:
+    return {name: field.default for name, field in describe(RunConfig).items()}
+
+
+def _different_pairs(cells: Sequence[Cell], pairs: Sequence[tuple[int, str]]) -> list[str]:
+    groups: dict[tuple[int, str], list[str]] = {}
+    for cell, kept in zip(cells, pairs, strict=True):
+        groups.setdefault(kept, []).append(cell.label)
+    counts = "; ".join(f"{count:,} for {' and '.join(x)}" for (count, _), x in groups.items())
+    advice = "--data.max_length counts tokens, so what it drops depends on the tokenizer."
+    one_corpus = len({cell.splits.train.digest for cell in cells}) == 1
+    note = f"The cells train on different pairs: {counts}. {advice * one_corpus}".strip()
+    return [note] if len(groups) > 1 else []
 
 
 def _run(folder: Path, seed: int) -> Workdir:

@@ -73,7 +73,7 @@ def as_csv(report: Report) -> str:
             for score in SCORES:
                 found = (cell[kind] or {}).get(score) or {}
                 row |= {f"{score}_{kind}_{x}": found.get(x) for x in ("value", "low", "high", "p")}
-        rows.append(row)
+        rows.append(row | {"training_pairs": cell["training_pairs"]})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -91,7 +91,15 @@ def _comparisons(report: Report) -> list[str]:
 
 def _rows(report: Report) -> list[list[str]]:
     titles = {"difference": "Δ BLEU", "matched": "Δ BLEU, matched"}
-    header = [*report["cells"][0]["values"], "Seeds", "Parameters", "Tokens/s", *_COLUMNS.values()]
+    header = [
+        *report["cells"][0]["values"],
+        "Seeds",
+        "Parameters",
+        "Pairs",
+        "Minutes",
+        "Tokens/s",
+        *_COLUMNS.values(),
+    ]
     rows = [[*header, *(titles[kind] for kind in _comparisons(report))]]
     for cell in report["cells"]:
         statuses = [run["status"] for run in cell["runs"]]
@@ -99,6 +107,8 @@ def _rows(report: Report) -> list[list[str]]:
         seeds = f"{cell['seeds']} ({', '.join(troubles)})" if troubles else str(cell["seeds"])
         row = [value or "unset" for value in cell["values"].values()]
         row += [seeds, _spread(cell["parameters"] | {"sd": None}, ",.0f")]
+        minutes = {part: x and x / 60 for part, x in cell["seconds"].items()}
+        row += [f"{cell['training_pairs']:,}", _spread(minutes, ".1f")]
         row += [_spread(cell["tokens_per_second"], ",.0f")]
         row += [_spread(cell[name], ".2f") for name in _COLUMNS]
         rows.append(row + [_interval((cell[x] or {}).get("bleu")) for x in _comparisons(report)])
@@ -122,7 +132,13 @@ def _caption(report: Report) -> list[str]:
     matched = f" Matched is from the row that differs only by {name}={value}."
     return [
         f"On the {report['sentences']:,} {report['split']} sentences: mean ± standard deviation "
-        f"over seeds. Speed is of training. sacreBLEU {report['signature']}.",
+        f"over seeds. Pairs and speed are of training, and minutes of a whole run. "
+        f"sacreBLEU {report['signature']}.",
         "Δ is from the first row, with a 95% interval over seeds and sentences."
         + (matched if "matched" in _comparisons(report) else ""),
+        *(
+            f"{arm}: {' '.join(f'{name}={x}' for name, x in own.items())}"
+            for arm, own in report["arms"].items()
+            if own
+        ),
     ]

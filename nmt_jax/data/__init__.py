@@ -1,6 +1,7 @@
 """Text, tokenizers and batches, on files and NumPy."""
 
 from nmt_jax.data.batching import Batch, make_batch
+from nmt_jax.data.named import register_data_set
 from nmt_jax.data.splits import DataConfig, load_splits
 from nmt_jax.data.tokenizers import Tokenizer, TokenizerConfig, Tokenizers, register_tokenizer
 
@@ -12,5 +13,6 @@ __all__ = [
     "Tokenizers",
     "load_splits",
     "make_batch",
+    "register_data_set",
     "register_tokenizer",
 ]

@@ -1,12 +1,12 @@
 """A corpus as token ids: tokenized once, into files that training maps into memory."""
 
-import dataclasses
 import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _CHUNK = 10_000  # Pairs that are tokenized together.
 _SIDES = "source", "target"
+_FILES = 2  # The version of the files in an entry of ids.
 
 
 class Sentences:
@@ -39,31 +40,39 @@ class Sentences:
 
 def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> Tokenizers:
     """`Tokenizers.train`, once for each corpus and configuration."""
-    if not _is_packaged(config.kind):
+    if not TOKENIZERS.is_packaged(config.kind):
         return Tokenizers.train(corpus, config)
 
     def build(folder: Path) -> None:
         for name, content in Tokenizers.train(corpus, config).to_files().items():
             (folder / name).write_bytes(content)
 
-    folder = cache.entry("tokenizer", [corpus.digest, dataclasses.asdict(config)], build)
+    folder = cache.entry("tokenizer", [corpus.digest, config.flatten()], build)
     files = {name: (folder / name).read_bytes() for name in Tokenizers.file_names(config.kind)}
     return Tokenizers.from_files(config.kind, files)
 
 
-def encode_corpus(
-    corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache: Cache
-) -> tuple[Sentences, Sentences]:
+class Encoded(NamedTuple):
+    """The pairs that are kept. Their `digest` is the same under any tokenizer that keeps them."""
+
+    sources: Sentences
+    targets: Sentences
+    digest: str
+
+
+def encode_corpus(corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache: Cache) -> Encoded:
     """The sources and targets, less the pairs with a side that is empty or too long."""
     dtype = np.min_scalar_type(max(len(tokenizers.source), len(tokenizers.target)) - 1)
     files = [hashlib.sha256(content).hexdigest() for content in tokenizers.to_files().values()]
     # A user's tokenizer may be edited between runs, which its output on a sample would show.
-    sample = [] if _is_packaged(tokenizers.kind) else itertools.islice(corpus, _CHUNK)
+    sample = [] if TOKENIZERS.is_packaged(tokenizers.kind) else itertools.islice(corpus, _CHUNK)
     key = [corpus.digest, tokenizers.kind, files, max_length, _encode(list(sample), tokenizers)]
-    folder = cache.entry("ids", key, lambda x: _write(corpus, tokenizers, max_length, dtype, x))
+    folder = cache.entry(
+        "ids", [*key, _FILES], lambda x: _write(corpus, tokenizers, max_length, dtype, x)
+    )
 
     lengths = [np.fromfile(folder / f"{side}.lengths", np.int16) for side in _SIDES]
-    kept, too_long = len(lengths[0]), int((folder / "too_long").read_text())
+    kept, (too_long, digest) = len(lengths[0]), json.loads((folder / "dropped.json").read_bytes())
     report = (
         f"Dropped {len(corpus) - kept - too_long} training pairs with an empty side and "
         f"{too_long} with more than {max_length} tokens (--data.max_length)."
@@ -72,7 +81,7 @@ def encode_corpus(
         raise UserError(f"No training pair is left. {report}")
     logger.info("Training on %d pairs. %s", kept, report)
     ids = [np.asarray(np.memmap(folder / f"{side}.ids", dtype, "r")) for side in _SIDES]
-    return Sentences(ids[0], lengths[0]), Sentences(ids[1], lengths[1])
+    return Encoded(Sentences(ids[0], lengths[0]), Sentences(ids[1], lengths[1]), digest)
 
 
 def _write(
@@ -80,16 +89,19 @@ def _write(
 ) -> None:
     logger.info("Tokenizing %d pairs into %s.", len(corpus), folder.parent)
     pairs, too_long = iter(with_progress(corpus, "Tokenizing")), 0
+    digest = hashlib.sha256(corpus.digest.encode())
     for chunk in iter(lambda: list(itertools.islice(pairs, _CHUNK)), []):
         encoded = _encode(chunk, tokenizers)
-        kept = [pair for pair in encoded if max(map(len, pair)) <= max_length]
+        fits = [max(map(len, pair)) <= max_length for pair in encoded]
+        kept = list(itertools.compress(encoded, fits))
         too_long += len(encoded) - len(kept)
+        digest.update(bytes(fits))
         for i, side in enumerate(_SIDES):
             part = Sentences.of([pair[i] for pair in kept])
             for name, array in (("ids", part.ids.astype(dtype)), ("lengths", part.lengths)):
                 with (folder / f"{side}.{name}").open("ab") as file:
                     file.write(array.tobytes())
-    (folder / "too_long").write_text(str(too_long))
+    (folder / "dropped.json").write_text(json.dumps([too_long, digest.hexdigest()]))
 
 
 def _encode(pairs: Sequence[Pair], tokenizers: Tokenizers) -> list[tuple[list[int], list[int]]]:
@@ -97,7 +109,3 @@ def _encode(pairs: Sequence[Pair], tokenizers: Tokenizers) -> list[tuple[list[in
     sources = tokenizers.source.encode_many([pair.source for pair in whole])
     targets = tokenizers.target.encode_many([pair.target for pair in whole])
     return list(zip(sources, targets, strict=True))
-
-
-def _is_packaged(kind: str) -> bool:
-    return TOKENIZERS[kind].__module__.startswith("nmt_jax.")

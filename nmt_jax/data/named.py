@@ -4,8 +4,9 @@ import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from nmt_jax.data.cache import cache_folder
 from nmt_jax.data.corpus import Pair, Splits, read_pairs
 from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.errors import UserError
+from nmt_jax.registry import Registry
 
 logger = logging.getLogger(__name__)
+
+DataSet = Callable[[Any], Iterable[Iterable[tuple[str, str]]]]
+"""From a `DataConfig` to the training, dev and test pairs."""
+
+DATA_SETS: Registry[DataSet] = Registry("data set")
+register_data_set = DATA_SETS.register
 
 _TATOEBA_URL = "https://storage.googleapis.com/download.tensorflow.org/data/spa-eng.zip"
 _TATOEBA_SHA256 = "6ec60e212f812ee3430f7568ea6f33b6fb080e32193c5952e8da0ee8ba45574c"  # Of spa.txt.
@@ -52,7 +60,13 @@ def _fetch(data_set: str, url: str) -> Path:
     return path
 
 
-def _tatoeba() -> Splits[list[Pair]]:
+@register_data_set("toy-es-en")
+def _toy(config: Any) -> Splits[list[Pair]]:
+    return toy.generate()
+
+
+@register_data_set("tatoeba-es-en")
+def _tatoeba(config: Any) -> Splits[list[Pair]]:
     """Sentences by the contributors of tatoeba.org, paired by manythings.org. CC BY 2.0 FR."""
     path = _fetch("tatoeba-es-en", _TATOEBA_URL)
     try:
@@ -69,15 +83,17 @@ def _tatoeba() -> Splits[list[Pair]]:
     return Splits(train, dev=held[_TATOEBA_HELD_OUT:], test=held[:_TATOEBA_HELD_OUT])
 
 
-def _tatoeba_sample() -> Splits[list[Pair]]:
+@register_data_set("tatoeba-es-en-10k")
+def _tatoeba_sample(config: Any) -> Splits[list[Pair]]:
     """The same dev and test pairs, with a seeded sample of the training pairs."""
-    train, dev, test = _tatoeba()
+    train, dev, test = _tatoeba(config)
     # NumPy promises that this generator, unlike its default one, never changes its draws.
     chosen = np.random.RandomState(0).permutation(len(train))[:_TATOEBA_SAMPLE]
     return Splits([train[i] for i in sorted(chosen)], dev, test)
 
 
-def _multi30k() -> Splits[list[Pair]]:
+@register_data_set("multi30k-de-en")
+def _multi30k(config: Any) -> Splits[list[Pair]]:
     """Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education."""
     paths = [_fetch("multi30k-de-en", _MULTI30K_URL + name) for name in _MULTI30K_SHA256]
     for path in paths:
@@ -85,11 +101,3 @@ def _multi30k() -> Splits[list[Pair]]:
             raise UserError(f"{path} is damaged. Delete it to download it again.")
     train, dev, test = map(read_pairs, paths[::2], paths[1::2])
     return Splits(train, dev, test)
-
-
-DATA_SETS: dict[str, Callable[[], Splits[list[Pair]]]] = {
-    "toy-es-en": toy.generate,
-    "tatoeba-es-en": _tatoeba,
-    "tatoeba-es-en-10k": _tatoeba_sample,
-    "multi30k-de-en": _multi30k,
-}

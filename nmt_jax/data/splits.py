@@ -17,6 +17,7 @@ from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Pair, Reader, Splits, stream_pairs, stream_tsv
 from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.data.named import DATA_SETS
+from nmt_jax.data.text import clean_line
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
 from nmt_jax.files import local_path
@@ -39,7 +40,8 @@ class DataConfig(Settings):
     name: str | None = setting(
         None,
         "A ready-made data set. Files that you give replace it.",
-        choices=tuple(DATA_SETS),
+        chooses=DATA_SETS,
+        only_registered=True,
         resumable=True,
         replaces=("train_source", "train_target", "train_tsv"),
     )
@@ -82,7 +84,7 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
         if paths:  # A pipe can be read only once, so its pairs stay in memory.
             pairs = list(readers["train"]())
         elif config.name:
-            pairs, dev, test = DATA_SETS[config.name]()
+            pairs, dev, test = _named(config.name, config)
             found = {"dev": dev, "test": test} | found
         else:
             raise UserError(
@@ -106,6 +108,14 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
             len(mask) - split["size"] - size * len(missing),
         )
     return Splits(Corpus(lambda: remaining(read(), mask), split["size"], split["digest"]), **found)
+
+
+def _named(name: str, config: DataConfig) -> list[list[Pair]]:
+    """The three sets, with their lines as a file would give them."""
+    sets = [[Pair(*map(clean_line, pair)) for pair in pairs] for pairs in DATA_SETS[name](config)]
+    if len(sets) != 3 or not all(sets):
+        raise UserError(f"The data set {name} must give training, dev and test pairs, none empty.")
+    return sets
 
 
 def _write_split(read: Reader, missing: list[str], folder: Path) -> None:

@@ -57,5 +57,9 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def save_figure(figure: Any, path: Path) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+    """As PNG, or as PDF if the path says so."""
+    import matplotlib
+
+    # Many publishers refuse the Type 3 fonts that are Matplotlib's default.
+    with replacing(path) as file, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(file, format="pdf" if path.suffix == ".pdf" else "png", dpi=110)

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from nmt_jax.bundle import Bundle, BundleConfig, check_weights, expected_weights
+from nmt_jax.bundle import Bundle, BundleConfig, check_weights
 from nmt_jax.data import Tokenizers
 from nmt_jax.data.tokenizers.base import MAX_TOKENS, SPECIAL_PIECES
 from nmt_jax.data.tokenizers.words import CourseTokenizer
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path
 from nmt_jax.inference import Inference
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models.protocol import Variables
+from nmt_jax.models.weights import expected_weights
 from nmt_jax.recipes import recipe_settings
 
 logger = logging.getLogger(__name__)

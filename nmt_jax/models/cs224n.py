@@ -6,13 +6,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from nmt_jax.models.config import register_architecture
 from nmt_jax.models.layers.attention import Attention, Memory, MultiplicativeAttention, Reading
 from nmt_jax.models.layers.cells import LSTM, Cell, State
 from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.layers.encoders import layer_output
 from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.scan import masked_scan
-from nmt_jax.models.seq2seq import Decoded, Mask, Seq2Seq, Tokens, register_architecture
+from nmt_jax.models.protocol import Decoded, Mask, Tokens
+from nmt_jax.models.seq2seq import Seq2Seq, idle_in_our_wirings
 
 
 class Carry(NamedTuple):
@@ -81,21 +83,27 @@ class InputFeedingCell(Layer):
         dropout: Dropout = NO_DROPOUT,
     ) -> tuple[Carry, tuple[Float[Array, "batch time size"], Float[Array, "batch time source"]]]:
         """Many steps, with the inputs projected before the loop."""
+        is_probed = self.is_mutable_collection("intermediates")
 
         def step(weights: PyTree, carry: Carry, now: PyTree) -> PyTree:
             cells, projections, feed, attend, combine, delta = weights
             projected, keep = now
             state, h = self.cell.step(cells[0], carry.states[0], projected + feed(carry.output))
-            states = [state]
+            states, layers = [state], [h]
             for i, (projection, bias) in enumerate(projections, start=1):
                 state, m = self.cell.step(cells[i], carry.states[i], projection(h) + bias[None])
                 states.append(state)
                 h = layer_output(i + 1, self.residual, h, m, delta)
+                layers.append(h)
             context, probabilities = attend(h)
             output = jnp.tanh(combine(jnp.concatenate([context, h], axis=-1)))
             if keep is not None:
                 output *= keep
-            return Carry(tuple(states), output), (output, probabilities)
+            return Carry(tuple(states), output), (
+                output,
+                probabilities,
+                layers if is_probed else [],
+            )
 
         def run(own: InputFeedingCell, carry: Carry, inputs: Array, memory: Memory) -> PyTree:
             cells = [layer.weights for layer in own.stack]
@@ -106,10 +114,13 @@ class InputFeedingCell(Layer):
             sequences = own.stack[0].project_sequences(inputs), keep
             return masked_scan(step, weights, carry, sequences, dtype=own.dtype)
 
-        return self.recomputed(run, carry, inputs, memory)
+        carry, (outputs, attention, layers) = self.recomputed(run, carry, inputs, memory)
+        for h in layers:
+            self.sow("intermediates", "layer", h)
+        return carry, (outputs, attention)
 
 
-@register_architecture("cs224n")
+@register_architecture("cs224n", idle=idle_in_our_wirings)
 class CS224n(Seq2Seq):
     """A bi-directional encoder, whose projected final state starts an input-feeding decoder."""
 

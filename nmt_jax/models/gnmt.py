@@ -10,20 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from nmt_jax.errors import UserError
+from nmt_jax.models.config import ModelConfig, register_architecture
 from nmt_jax.models.layers.attention import Attention, Memory, Reading, Scores
 from nmt_jax.models.layers.cells import Cell
 from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
 from nmt_jax.models.layers.encoders import layer_output
 from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.scan import masked_scan
-from nmt_jax.models.seq2seq import (
-    Decoded,
-    Mask,
-    ModelConfig,
-    Seq2Seq,
-    Tokens,
-    register_architecture,
-)
+from nmt_jax.models.protocol import Decoded, Mask, Tokens
+from nmt_jax.models.seq2seq import Seq2Seq, idle_in_our_wirings
 
 Sequences = Float[Array, "batch time _"]
 
@@ -121,9 +116,11 @@ class Decoder(Layer):
     ) -> Decoded:
         state, (x, context, attention) = self.bottom(states[0], dropout(inputs, "layer_1"), memory)
         new_states = [state]
+        self.sow("intermediates", "layer", x)
         for depth, state in enumerate(states[1:], start=2):
             x, state = self.layer(depth, x, context, dropout, state)
             new_states.append(state)
+            self.sow("intermediates", "layer", x)
         return dropout(x, "softmax"), attention, tuple(new_states)
 
     def layer(
@@ -135,13 +132,14 @@ class Decoder(Layer):
         return layer_output(depth, self.config.residual, x, m, self.delta), state
 
 
-@register_architecture("gnmt")
+@register_architecture("gnmt", idle=idle_in_our_wirings)
 class GNMT(Seq2Seq):
     """Figure 1 of the paper. Decoder states start at zero, so all it knows comes by attention."""
 
     default_layers = 3
     default_attention = "additive"
     bottom_class: ClassVar[type[BottomLayer]] = FeedbackBottom
+    pipelined: ClassVar = {"encoder": 3, "decoder": 2}
 
     def setup(self) -> None:
         super().setup()
@@ -163,7 +161,7 @@ class GNMT(Seq2Seq):
         return self.decoder(state, self.embed_target(tokens), memory, dropout)
 
 
-@register_architecture("gnmt_v2")
+@register_architecture("gnmt_v2", idle=idle_in_our_wirings)
 class GNMTv2(GNMT):
     """GNMT with no feedback from attention, so that no loop holds more than one cell."""
 

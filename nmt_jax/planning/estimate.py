@@ -12,19 +12,19 @@ import numpy as np
 from jaxtyping import PyTree
 
 from nmt_jax import progress
-from nmt_jax.bundle import expected_weights, parameter_count
 from nmt_jax.config import as_text
 from nmt_jax.data import Tokenizer
-from nmt_jax.models import initialize
+from nmt_jax.models import initialize, weight_roles
+from nmt_jax.models.weights import expected_weights, parameter_count
 from nmt_jax.planning.job import Job, Shape, make_job
 from nmt_jax.planning.machines import Machine, find_machine
 from nmt_jax.planning.programs import Cost, step_cost
-from nmt_jax.training import MixedObjective, RunConfig
+from nmt_jax.training import RunConfig
 from nmt_jax.training.devices.pipeline.strategy import check_stages
 from nmt_jax.training.devices.usage import Work
 from nmt_jax.training.loop import last_step
 from nmt_jax.training.objectives.reinforcement import RewardedBatch
-from nmt_jax.training.start import for_training, make_update
+from nmt_jax.training.step import for_training, make_objective, make_optimizer, make_update
 
 logger = logging.getLogger(__name__)
 
@@ -79,8 +79,9 @@ class _Step:
         self.job, self.machine = job, machine
         self.model = for_training(job.model(), job.config.train, machine.platform)
         self._tokenizer = cast(Tokenizer, job.tokenizers and job.tokenizers.target)
+        optimizer = make_optimizer(job.config, self.model, weight_roles(self.model))
         self._prepare, self._strategy = make_update(
-            job.config, self.model, self._tokenizer, machine.devices
+            job.config, self.model, optimizer, self._tokenizer, machine.devices
         )
         self._weights = expected_weights(self.model)
         self._state = self._strategy.outline(self._weights)
@@ -117,9 +118,9 @@ class _Step:
     def _blank(self, shape: Shape) -> PyTree:
         """What the objective reads, without running anything."""
         batch, config = shape.batch(), self.job.config.objective
-        if config.kind == "ml":
+        if not config.draws_samples:
             return batch
-        objective = MixedObjective(self.model, self._tokenizer, config=config)
+        objective = make_objective(config, self.model, self._tokenizer)
         samples = jax.eval_shape(objective.sample, self._weights, batch, jax.random.key(0))
         samples = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), samples)
         return RewardedBatch(batch, samples, np.zeros(samples.lengths.shape, np.float32))
@@ -161,7 +162,7 @@ def _networks(job: Job, devices: int) -> Iterator[dict[str, Any]]:
     """The same network, then as a pipeline, which keeps the update, then narrower ones."""
     yield {}
     config = job.config
-    if config.model.architecture in ("gnmt", "gnmt_v2") and config.objective.kind == "ml":
+    if not config.obstacle_to_pipelines():
         stages = range(config.train.model_parallel + 1, _MOST_STAGES + 1)
         yield from ({"train.model_parallel": n} for n in stages if devices % n == 0)
     sizes = {name: x for name, x in config.flatten().items() if name.startswith("model.")}

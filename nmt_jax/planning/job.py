@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmt_jax.bundle import model_for
+from nmt_jax.bundle import for_tokenizer, model_for
 from nmt_jax.data import Batch, Tokenizers, load_splits, make_batch
 from nmt_jax.data.tokenizers.base import TOKENIZERS, UNK
 from nmt_jax.errors import UserError
-from nmt_jax.models import build_model
-from nmt_jax.models.seq2seq import Seq2Seq
+from nmt_jax.models import Model, build_model
 from nmt_jax.training import RunConfig
 from nmt_jax.training.start import first_start, make_batches
 from nmt_jax.training.storage.workdir import Workdir
@@ -51,12 +50,11 @@ class Job:
     tokens: tuple[float, ...]
     pairs: int | None = None
 
-    def model(self) -> Seq2Seq:
+    def model(self) -> Model:
         if self.tokenizers:
             return model_for(self.config.model, self.tokenizers)
-        model, tokenizer = self.config.model, self.config.tokenizer
-        if not TOKENIZERS[tokenizer.kind].shared:
-            model = dataclasses.replace(model, share_embeddings=False)
+        tokenizer = self.config.tokenizer
+        model = for_tokenizer(self.config.model, TOKENIZERS[tokenizer.kind].shared)
         return build_model(model, tokenizer.vocab_size, tokenizer.vocab_size)
 
     def largest_shapes(self) -> list[Shape]:

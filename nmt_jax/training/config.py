@@ -11,10 +11,11 @@ from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import local_path
 from nmt_jax.models import ModelConfig
+from nmt_jax.models.config import ARCHITECTURES
 from nmt_jax.recipes import recipe_settings
-from nmt_jax.training.objectives.likelihood import ObjectiveConfig
+from nmt_jax.training.objectives.protocol import ObjectiveConfig
 from nmt_jax.training.objectives.rewards import REWARDS
-from nmt_jax.training.updates.optimizers import OptimizerConfig
+from nmt_jax.training.updates.optimizers import OPTIMIZERS, OptimizerConfig
 from nmt_jax.training.updates.schedules import ScheduleConfig
 
 HORIZON_FLAGS = "--train.max_steps, --train.max_epochs or --schedule.steps"
@@ -31,6 +32,14 @@ class TrainConfig(Settings):
     seed: int = setting(0, "Seeds the weights, batches and dropout.", at_least=0, below=2**31)
     init_from: str | None = setting(
         None, "Start from this model, workdir or builtin:es-en, with its network and tokenizers."
+    )
+    source_vectors: str | None = setting(
+        None, "Start the source embedding from word vectors, as word2vec or GloVe write them."
+    )
+    target_vectors: str | None = setting(None, "The same for the target embedding.")
+    freeze: str | None = setting(
+        None,
+        "Leave alone the weights with this regular expression in their path: encoder|embedding.",
     )
     max_steps: int | None = _adjustable(None, "Stop after this many updates.")
     max_epochs: int | None = _adjustable(None, "Stop after this many passes over the pairs.")
@@ -70,7 +79,8 @@ class TrainConfig(Settings):
         resumable=True,
     )
     model_parallel: int = _adjustable(
-        1, "Spread each replica of gnmt or gnmt_v2 over this many devices, as a pipeline."
+        1,
+        "Spread each replica of gnmt, gnmt_v2 or rnmt_plus over this many devices, as a pipeline.",
     )
     pipeline_pieces: int | None = setting(
         None,
@@ -138,10 +148,12 @@ class RunConfig(Settings):
 
     def with_absolute_paths(self) -> Self:
         """The same run, with its files named so that they are found from any folder."""
-        if (origin := self.train.init_from) and not is_builtin(origin):
-            origin = str(local_path(origin).absolute())
+        names = "init_from", "source_vectors", "target_vectors"
+        paths = {f"train.{name}": getattr(self.train, name) for name in names}
         config = dataclasses.replace(self, data=self.data.with_absolute_paths())
-        return config.update({"train.init_from": origin})
+        return config.update(
+            {n: str(local_path(x).absolute()) for n, x in paths.items() if x and not is_builtin(x)}
+        )
 
     def for_bundle(self) -> BundleConfig:
         return BundleConfig(model=self.model, decode=self.decode, evaluation=self.evaluation)
@@ -160,28 +172,43 @@ class RunConfig(Settings):
             raise UserError("--train.group_by_length=false needs --train.batch_sentences.")
         if self.objective.kind == "mixed" and not train.init_from:
             raise UserError("The mixed objective refines a trained model. Give --train.init_from.")
+        if train.init_from and (train.source_vectors or train.target_vectors):
+            raise UserError("--train.init_from brings its own embeddings. Give no word vectors.")
         REWARDS[self.objective.reward]  # An unknown name is refused.
         if kind in ("linear", "halving") and not self.has_horizon:
             raise UserError(f"The {kind} schedule needs {HORIZON_FLAGS}.")
-        if kind == "constant" and not (self.has_horizon or train.max_minutes):
-            raise UserError("With a constant rate, nothing ends the run. Give --train.max_steps.")
+        if kind != "patience" and not (self.has_horizon or train.max_minutes):
+            raise UserError(
+                f"With the {kind} schedule, nothing ends the run. Give --train.max_steps."
+            )
         if not train.init_from:  # Otherwise the network is not known yet.
             self.check_pipelines()
 
     def check_pipelines(self) -> None:
         """Refuses model parallelism where it cannot work."""
-        if self.train.model_parallel == 1:
-            return
-        if self.model.architecture not in ("gnmt", "gnmt_v2"):
-            raise UserError(
-                "--train.model_parallel needs the architecture gnmt or gnmt_v2. "
-                f"With {self.model.architecture}, it can only be 1."
+        if self.train.model_parallel > 1 and (obstacle := self.obstacle_to_pipelines()):
+            raise UserError(obstacle)
+
+    def obstacle_to_pipelines(self) -> str | None:
+        only = "With it, --train.model_parallel can only be 1."
+        name = self.model.architecture
+        if not (ARCHITECTURES[name].pipelined and ARCHITECTURES.is_packaged(name)):
+            return (
+                "--train.model_parallel needs the architecture rnmt_plus, gnmt or gnmt_v2. "
+                f"With {name}, it can only be 1."
             )
-        if self.objective.kind == "mixed":
-            raise UserError(
-                "The mixed objective samples one token at a time, which leaves nothing to "
-                "pipeline. With it, --train.model_parallel can only be 1."
+        if self.objective.draws_samples:
+            return (
+                f"The {self.objective.kind} objective samples one token at a time, which leaves "
+                f"nothing to pipeline. {only}"
             )
+        if self.objective.kind != "ml":
+            return (
+                f"The objective {self.objective.kind} may need weights that a stage lacks. {only}"
+            )
+        if not OPTIMIZERS.is_packaged(self.optimizer.kind):
+            return f"The optimiser {self.optimizer.kind} would see several layers as one. {only}"
+        return None
 
     def check_resumes(self, earlier: "RunConfig") -> None:
         """Refuses to continue the run of `earlier` if a setting changed that may not."""
@@ -190,7 +217,7 @@ class RunConfig(Settings):
             f"--{name} was {as_text(before[name]) or 'unset'} "
             f"and is now {as_text(now[name]) or 'unset'}"
             for name, field in describe(RunConfig).items()
-            if now[name] != before[name] and not field.resumable
+            if name in now and name in before and now[name] != before[name] and not field.resumable
         ]
         if changes:
             raise UserError(

@@ -5,24 +5,25 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from nmt_jax.bundle import Bundle, model_for
 from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.progress import shown
+from nmt_jax.training.callbacks import Callback, call_back
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.devices import hosts
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.devices.usage import Work, host_peak
 from nmt_jax.training.profiling import Profiler
-from nmt_jax.training.reporting import Reporter, TimeLeft
+from nmt_jax.training.reporting import Line, Reporter, TimeLeft
 from nmt_jax.training.signals import deferred_signals
+from nmt_jax.training.step import Prepare
 from nmt_jax.training.storage.checkpoints import Checkpoints, DamagedCheckpoint
 from nmt_jax.training.storage.history import History
 from nmt_jax.training.storage.record import Record
@@ -32,9 +33,6 @@ from nmt_jax.training.updates.schedules import clipping_delta, learning_rate, us
 from nmt_jax.training.validation import DevScores, perplexity, score_dev
 
 logger = logging.getLogger(__name__)
-
-Prepare = Callable[[Variables, Batch, int], PyTree]
-"""From the weights, a batch and the step to what the objective reads."""
 
 
 def last_step(config: TrainConfig, steps_per_epoch: int) -> int | None:
@@ -56,6 +54,7 @@ class Loop:
     checkpoints: Checkpoints
     workdir: Workdir
     started: float
+    callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
         self.config, self.progress = self.record.config, self.record.progress
@@ -69,7 +68,10 @@ class Loop:
             self._compile()
             history = History(self.workdir, progress.step) if hosts.is_leader() else None
         time_left = TimeLeft(self.last_step, config.max_minutes, eval_every)
-        reporter = Reporter(history, progress.step, config.log_every, time_left, self._peak())
+        amend = functools.partial(self._call_back, history)
+        reporter = Reporter(
+            history, progress.step, config.log_every, time_left, self._peak(), amend
+        )
         first = config.profile_from if hosts.is_leader() else None
         profiled = range(first, first + config.profile_steps) if first else range(0)
         profiler = Profiler(self.workdir.profile, profiled)
@@ -86,13 +88,7 @@ class Loop:
                 with profiler.step(progress.step + 1, self.state):
                     self._update(reporter)
                 signal, progress.seconds = poll([max(signals, default=0), self._seconds()])
-                scheduled = progress.step % eval_every == 0
-                scores = scheduled or self.reason_to_stop()
-                if scores:
-                    self._score(reporter, scheduled)
-                if scores or signal or progress.step % config.checkpoint_every == 0:
-                    reporter.flush()
-                    self._save()
+                self._after_update(reporter, progress.step % eval_every == 0, bool(signal))
                 if signal:
                     logger.info("Saved step %d. The same command resumes.", progress.step)
                     break
@@ -101,6 +97,31 @@ class Loop:
                     self._score(reporter, scheduled=False)
             signals[:] = filter(None, hosts.gather(max(signals, default=0)))
         logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
+
+    def _after_update(self, reporter: Reporter, scheduled: bool, signalled: bool) -> None:
+        config, step = self.config.train, self.progress.step
+        saves = signalled or step % config.checkpoint_every == 0
+        # A line is otherwise written one step late, when a callback would see other weights.
+        calls_back = self.callbacks and step % config.log_every == 0
+        if (saves or calls_back) and not (scheduled or self.reason_to_stop()):
+            reporter.flush()
+        if scores := scheduled or self.reason_to_stop():
+            self._score(reporter, scheduled)
+        if scores or saves:
+            self._save()
+
+    def _call_back(self, history: History | None, line: Line) -> Line:
+        if not self.callbacks or self.progress.stop_reason:
+            return line
+        earlier = history.lines() if history else ()
+        added, self.progress.stop_reason = hosts.on_leader(
+            lambda: call_back(self.callbacks, line, earlier, self._bundle)
+        )
+        return line | added
+
+    def _bundle(self) -> Bundle:
+        variables = self.strategy.fetch(self.state.variables)
+        return Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
 
     def _compile(self) -> None:
         """Compiles the shapes of the coming epoch, or of as much of it as the run will reach."""
@@ -117,7 +138,7 @@ class Loop:
 
     def _peak(self) -> float | None:
         """None where most of the work is in samples, whose operations are not counted."""
-        if self.config.objective.kind != "ml" or not hosts.is_leader():
+        if self.config.objective.draws_samples or not hosts.is_leader():
             return None
         return host_peak(self.config.train.precision_on(jax.default_backend()))
 
@@ -139,7 +160,7 @@ class Loop:
             return "the limit of minutes"
         if progress.plateau.trials >= self.config.schedule.trials:
             return "the dev score no longer improves"
-        return None
+        return progress.stop_reason
 
     def _update(self, reporter: Reporter) -> None:
         schedule, progress, step = self.config.schedule, self.progress, self.progress.step
@@ -157,15 +178,15 @@ class Loop:
         progress.step += 1
         position = {"step": progress.step, "epoch": progress.step / len(self.batches)}
         position |= {"seconds": self._seconds(), "learning_rate": rate}
-        reporter.add(position, sums | {"operations": self._work.in_batch(pairs)})
+        # An objective need not count its tokens. Other hosts have about as many as this one.
+        counts = {"tokens": np.sum(pairs.target != PAD) * jax.process_count()}
+        reporter.add(position, counts | sums | {"operations": self._work.in_batch(pairs)})
 
     def _score(self, reporter: Reporter, scheduled: bool) -> None:
         """Scores dev, and keeps the model if it is the best so far."""
         progress = self.progress
         reporter.wait()
-        variables = self.strategy.fetch(self.state.variables)
-        bundle = Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
-        greedy = self.config.train.greedy_dev
+        bundle, greedy = self._bundle(), self.config.train.greedy_dev
         scores = DevScores(*hosts.on_leader(lambda: score_dev(bundle, self.dev, greedy)))
         progress.scored_step = progress.step
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:

@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,9 @@ from nmt_jax.training.validation import perplexity
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 20
+_NOT_SHOWN = {"count", "nll", "tokens", "sentences", "seconds", "updates", "skipped", "operations"}
+
+Line = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -46,13 +50,21 @@ class Reporter:
     """Takes each step's sums, and reads them one step late so that the device never waits."""
 
     def __init__(
-        self, history: History | None, step: int, every: int, left: TimeLeft, peak: float | None
+        self,
+        history: History | None,
+        step: int,
+        every: int,
+        left: TimeLeft,
+        peak: float | None,
+        amend: Callable[[Line], Line] = lambda line: line,
     ) -> None:
         """With no `history`, as on every host but the leader, it only watches the gradient.
 
-        `peak` is the operations a second that this host's devices can do.
+        `peak` is the operations a second that this host's devices can do. `amend` sees each line
+        before it is written.
         """
         self._history, self._every, self._left, self._peak = history, every, left, peak
+        self._amend = amend
         self._bar = tqdm(
             initial=step,
             total=left.last_step,
@@ -125,17 +137,17 @@ class Reporter:
         sums = self._sums
         if not sums["updates"]:
             return {}
-        means = {
-            "loss": sums["loss"] / sums["count"],
-            "train_perplexity": perplexity(sums["nll"] / sums["tokens"]),
-            "tokens_per_second": sums["tokens"] / sums["seconds"],
-            "peak_memory_bytes": peak_memory(),
-        }
+        norms = {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
+        means = {x: sums[x] / (sums["count"] or 1) for x in sums if x not in _NOT_SHOWN | {*norms}}
+        if "nll" in sums:
+            means["train_perplexity"] = perplexity(sums["nll"] / sums["tokens"])
+        if "reward" in sums and "sentences" in sums:
+            means["reward"] = sums["reward"] / sums["sentences"]
+        means["tokens_per_second"] = sums["tokens"] / sums["seconds"]
+        means["peak_memory_bytes"] = peak_memory()
         if self._peak:
             means["share_of_peak"] = sums["operations"] / sums["seconds"] / self._peak
-        if "reward" in sums:
-            means["reward"] = sums["reward"] / sums["sentences"]
-        return means | {x: sums[x] / sums["updates"] for x in sums if x.startswith("gradient_norm")}
+        return means | norms
 
     def _write(self, record: dict[str, Any]) -> None:
         sums, record = self._sums, record | self._means()
@@ -143,6 +155,7 @@ class Reporter:
         if sums["skipped"]:
             record["skipped_steps"] = int(sums["skipped"])
             logger.warning("Skipped %d updates whose gradient was not finite.", sums["skipped"])
+        record = self._amend(record)
         if self._history:
             self._history.add(record)
         self._sums = defaultdict(float)
@@ -151,9 +164,11 @@ class Reporter:
         if "loss" not in record:
             return
         step, last = record["step"], self._left.last_step
+        fit = "train_perplexity" if "train_perplexity" in record else "loss"
         status = (
-            f"step {step}{f'/{last}' if last else ''}, epoch {record['epoch']:.2f}, perplexity "
-            f"{record['train_perplexity']:.2f}, {record['tokens_per_second']:,.0f} target tokens/s"
+            f"step {step}{f'/{last}' if last else ''}, epoch {record['epoch']:.2f}, "
+            f"{fit.removeprefix('train_')} {record[fit]:.2f}, "
+            f"{record['tokens_per_second']:,.0f} target tokens/s"
         )
         if "reward" in record:
             status += f", reward {record['reward']:.3f}"

@@ -5,17 +5,19 @@ import dataclasses
 import json
 import logging
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from nmt_jax.bundle import Bundle, expected_weights
+from nmt_jax.bundle import Bundle
 from nmt_jax.data import load_splits
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspaced_text
 from nmt_jax.files import PathLike, write_lines
-from nmt_jax.models import build_model
+from nmt_jax.models.weights import check_network
 from nmt_jax.progress import shown
+from nmt_jax.training.callbacks import Callback
 from nmt_jax.training.config import RunConfig
 from nmt_jax.training.devices import hosts
 from nmt_jax.training.devices.pipeline.strategy import check_stages
@@ -28,17 +30,20 @@ from nmt_jax.translator import Translator
 logger = logging.getLogger(__name__)
 
 
-def train(config: RunConfig, workdir: PathLike) -> dict[str, Any]:
+def train(
+    config: RunConfig, workdir: PathLike, *, callbacks: Sequence[Callback] = ()
+) -> dict[str, Any]:
     """Trains in `workdir`, or resumes there, and returns what it writes to `results.json`.
 
-    Under `jax.distributed`, every process calls it with the same arguments.
+    Each callback gets a `Moment` for each line of `metrics.jsonl`. Under `jax.distributed`, every
+    process calls this with the same arguments, and the first calls back.
     """
     started, folder = time.monotonic(), Workdir(workdir)
     config = config.with_absolute_paths()
     config.check()
     check_stages(config.train.model_parallel, jax.local_device_count())
     hosts.on_leader(folder.check_is_ours)
-    expected_weights(build_model(config.model, 8, 8))  # An unknown part is refused before any work.
+    check_network(config.model)
     devices, count = jax.devices(), jax.process_count()
     kind = f"{devices[0].device_kind} ({devices[0].platform})"
     logger.info("Devices: %d x %s%s.", len(devices), kind, f" on {count} hosts" * (count > 1))
@@ -51,6 +56,7 @@ def train(config: RunConfig, workdir: PathLike) -> dict[str, Any]:
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         with hosts.together():
             loop = prepare_loop(config, splits, folder, started)
+        loop.callbacks = tuple(callbacks)
         _check_hosts_agree(loop)
         if results := hosts.on_leader(lambda: _open(loop, splits)):
             logger.info("This run has already finished.")
@@ -73,6 +79,7 @@ def _check_hosts_agree(loop: Loop) -> None:
             "settings": [(name, x) for name, x in settings if not name.startswith("data.")],
             "corpus": (loop.record.corpus, loop.config.data.max_length),
             "tokenizers": loop.record.tokenizers.to_files(),
+            "number of callbacks": len(loop.callbacks),
             "checkpoints": loop.progress,
         }
     )

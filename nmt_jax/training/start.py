@@ -2,32 +2,29 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nmt_jax.bundle import Bundle, find_bundle, model_for, parameter_count
-from nmt_jax.data import Batch, Tokenizer, Tokenizers
+from nmt_jax.bundle import Bundle, find_bundle, model_for
+from nmt_jax.data import Tokenizers
 from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
 from nmt_jax.errors import UserError
-from nmt_jax.models import ModelConfig, Seq2Seq, initialize
+from nmt_jax.models import Model, ModelConfig, initialize
 from nmt_jax.models.layers.quantization import FIRST_DELTA
-from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.config import HORIZON_FLAGS, RunConfig, TrainConfig
-from nmt_jax.training.devices.data_parallel import DataParallel
-from nmt_jax.training.devices.pipeline.strategy import Pipelined
-from nmt_jax.training.loop import Loop, Prepare, last_step
-from nmt_jax.training.objectives.likelihood import MaximumLikelihood
-from nmt_jax.training.objectives.reinforcement import MixedObjective, RewardedBatch
+from nmt_jax.models.weights import check_network, expected_weights, parameter_count
+from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
+from nmt_jax.training.loop import Loop, last_step
+from nmt_jax.training.step import for_training, make_optimizer, make_update
 from nmt_jax.training.storage.checkpoints import Checkpoints
 from nmt_jax.training.storage.record import Progress, Record
 from nmt_jax.training.storage.workdir import Workdir
+from nmt_jax.training.updates.freezing import describe_frozen
 from nmt_jax.training.updates.optimizers import Optimizer
+from nmt_jax.training.word_vectors import with_word_vectors
 
 logger = logging.getLogger(__name__)
 
@@ -51,27 +48,43 @@ def prepare_loop(
     pad_to = earlier.record.progress.pad_to if earlier else settings.pad_to_on(platform)
     batches = make_batches(config, splits.train, tokenizers, pad_to)
     model = for_training(model_for(config.model, tokenizers), settings, platform)
-    prepare, strategy = make_update(config, model, tokenizers.target, jax.devices())
+    horizon = config.schedule.steps or last_step(settings, len(batches))
+    progress = (
+        earlier.record.progress
+        if earlier
+        else Progress(horizon, pad_to=pad_to, declared_roles=True)
+    )
+    record = Record(config, corpus, tokenizers, progress)
+    optimizer = make_optimizer(config, model, record.roles())
+    prepare, strategy = make_update(config, model, optimizer, tokenizers.target, jax.devices())
 
     if earlier:
-        progress, state = earlier.record.progress, strategy.place(earlier.state)
+        state = strategy.place(earlier.state)
         logger.info("Resuming after step %d.", progress.step)
+        if config.train != earlier.record.config.train:  # Such as a higher limit.
+            progress.stop_reason = None
     else:
-        horizon = config.schedule.steps or last_step(settings, len(batches))
-        progress = Progress(horizon=horizon, pad_to=pad_to)
         variables = origin.variables if origin else initialize(model, jax.random.key(settings.seed))
+        variables = with_word_vectors(variables, model, tokenizers, settings)
         if config.model.clipping:  # A model that has a bound goes on from it.
             variables = {"clipping": {"delta": jnp.float32(FIRST_DELTA)}} | variables
             progress.first_delta = float(variables["clipping"]["delta"])
         state = strategy.start(variables)
-    size = f"{parameter_count(model):,}"
-    logger.info("The model has %s parameters. An epoch is %d steps.", size, len(batches))
-
-    record = Record(config, corpus, tokenizers, progress)
+    _log_weights(model, optimizer, len(batches))
     started -= progress.seconds
     return Loop(
         record, state, batches, splits.dev, prepare, strategy, checkpoints, workdir, started
     )
+
+
+def _log_weights(model: Model, optimizer: Optimizer, steps_per_epoch: int) -> None:
+    params, size = expected_weights(model)["params"], parameter_count(model)
+    logger.info("The model has %s parameters. An epoch is %d steps.", f"{size:,}", steps_per_epoch)
+    if optimizer.config.kind == "muon":
+        sizes = jax.tree.map(lambda r, x: x.size * (r.kind == "matrix"), optimizer.roles, params)
+        logger.info("Muon takes %s of them, and Adam the rest.", f"{sum(jax.tree.leaves(sizes)):,}")
+    if optimizer.frozen:
+        logger.info("%s", describe_frozen(optimizer.frozen, params))
 
 
 def corpus_digests(splits: Splits[Corpus]) -> dict[str, str]:
@@ -98,7 +111,7 @@ def first_start(
 def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_to: int) -> Batches:
     settings, cache = config.train, Cache(config.data.cache_dir)
     return Batches(
-        *encode_corpus(corpus, tokenizers, config.data.max_length, cache),
+        *encode_corpus(corpus, tokenizers, config.data.max_length, cache)[:2],
         tokens=settings.batch_tokens,
         sentences=settings.batch_sentences,
         shapes=settings.buckets,
@@ -106,42 +119,6 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
         multiple=pad_to,
         seed=settings.seed,
     )
-
-
-def for_training(model: Seq2Seq, settings: TrainConfig, platform: str) -> Seq2Seq:
-    return model.clone(dtype=jnp.dtype(settings.precision_on(platform)), remat=settings.remat)
-
-
-def make_update(
-    config: RunConfig, model: Seq2Seq, tokenizer: Tokenizer, devices: Sequence[Any]
-) -> tuple[Prepare, DataParallel]:
-    optimizer = Optimizer(config.optimizer, model.dtype)
-    options: dict[str, Any] = {
-        "seed": config.train.seed,
-        "micro_batches": config.train.micro_batches,
-        "row_multiple": config.train.pad_to_on(devices[0].platform),
-        "dtype": model.dtype,
-        "devices": devices,
-    }
-    if (stages := config.train.model_parallel) > 1:
-        options |= {"stages": stages, "pieces": config.train.pipeline_pieces}
-        return _unchanged, Pipelined(model, config.objective, optimizer, **options)
-    if config.objective.kind == "ml":
-        likelihood = MaximumLikelihood(model, config=config.objective)
-        return _unchanged, DataParallel(likelihood, optimizer, **options)
-
-    objective = MixedObjective(model, tokenizer, config=config.objective)
-    strategy = DataParallel(objective, optimizer, **options)
-    sample = strategy.map(objective.sample)
-
-    def sample_and_reward(variables: Variables, batch: Batch, step: int) -> RewardedBatch:
-        return objective.reward(batch, sample(variables, batch, step))
-
-    return sample_and_reward, strategy
-
-
-def _unchanged(variables: Variables, batch: Batch, step: int) -> Batch:
-    return batch
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
@@ -171,4 +148,5 @@ def _with_network(config: RunConfig, model: ModelConfig, tokenizer_kind: str) ->
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
     config = dataclasses.replace(config, model=model).update({"tokenizer.kind": tokenizer_kind})
     config.check_pipelines()
+    check_network(config.model)
     return config

@@ -13,7 +13,7 @@ from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import EOS
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.inference import Inference
-from nmt_jax.models import ModelConfig, build_model, initialize
+from nmt_jax.models import ModelConfig, build_model, initialize, weight_roles
 from nmt_jax.training import MaximumLikelihood, ObjectiveConfig
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
@@ -23,7 +23,9 @@ def measure(work: common.Workload) -> dict[str, Any]:
     device = jax.local_devices()[0]  # One, like the other contenders.
     model = build_model(ModelConfig(**work.model), work.vocab_size, work.vocab_size)
     dtype = jnp.dtype(work.precision)
-    optimizer = Optimizer(OptimizerConfig(kind="adam", clip_norm=common.CLIP_NORM))
+    optimizer = Optimizer(
+        OptimizerConfig(kind="adam", clip_norm=common.CLIP_NORM), weight_roles(model)
+    )
     loss = ObjectiveConfig(label_smoothing=common.LABEL_SMOOTHING)
     objective = MaximumLikelihood(model.clone(dtype=dtype), config=loss)
     strategy = DataParallel(

@@ -12,19 +12,25 @@ import numpy as np
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.corpus import Pairs, with_progress
 from nmt_jax.errors import UserError
-from nmt_jax.registry import Registry
+from nmt_jax.registry import Registry, ignores
 
 PAD, BOS, EOS, UNK = range(4)
 SPECIAL_PIECES = ("<pad>", "<s>", "</s>", "<unk>")
 MAX_TOKENS = 1024  # In one sentence, for training and for translation.
 SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
 
+TOKENIZERS: "Registry[type[Tokenizer]]" = Registry("tokenizer")
+register_tokenizer = TOKENIZERS.register
+NOT_OF_WORDS = ignores("tokenizer.min_count", "the vocabulary is not of words")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Settings):
     """The segmentation, which is learnt from the training pairs."""
 
-    kind: str = setting("wordpiece", "wordpiece, word, char, mixed, or cs224n for the course's.")
+    kind: str = setting(
+        "wordpiece", "wordpiece, word, char, mixed, or cs224n for the course's.", chooses=TOKENIZERS
+    )
     vocab_size: int = setting(
         8000, "The most tokens in a vocabulary, with the 4 special ones.", above=4, at_most=10**6
     )
@@ -94,10 +100,6 @@ class Tokenizer(abc.ABC):
         """The text of the ids before the first EOS."""
         ids = list(ids)
         return self.join(self.pieces(ids[: ids.index(EOS)] if EOS in ids else ids))
-
-
-TOKENIZERS: Registry[type[Tokenizer]] = Registry("tokenizer")
-register_tokenizer = TOKENIZERS.register
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from nmt_jax.data.tokenizers.base import (
+    NOT_OF_WORDS,
     SPECIAL_PIECES,
     TokenizerConfig,
     normalize,
@@ -28,7 +29,7 @@ def _room_beside(pieces: Sequence[str], config: TokenizerConfig) -> int:
     return config.vocab_size - needed
 
 
-@register_tokenizer("char")
+@register_tokenizer("char", idle=NOT_OF_WORDS)
 class CharacterTokenizer(ListTokenizer):
     """One token for each character, the space included."""
 

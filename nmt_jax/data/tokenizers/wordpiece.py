@@ -10,6 +10,7 @@ import sentencepiece
 from nmt_jax.data.tokenizers.base import (
     BOS,
     EOS,
+    NOT_OF_WORDS,
     PAD,
     UNK,
     Tokenizer,
@@ -23,7 +24,7 @@ from nmt_jax.errors import UserError
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
 
 
-@register_tokenizer("wordpiece")
+@register_tokenizer("wordpiece", idle=NOT_OF_WORDS)
 class WordpieceTokenizer(Tokenizer):
     """Reversible pieces with a marker at word starts. Unseen characters are spelled in bytes."""
 

@@ -85,7 +85,7 @@ class Cell(Layer, abc.ABC):
         return outputs, final_state
 
 
-CELLS: Registry[type[Cell]] = Registry("cell")
+CELLS: Registry[type[Cell]] = Registry("cell", yielding=("gru",))
 register_cell = CELLS.register
 
 

@@ -45,6 +45,14 @@ class Dropout:
         scale = self.within(name).scale(x.shape)
         return x if scale is None else x * scale
 
+    def of_pairs(self, x: Float[Array, "batch time source"], name: str) -> Array:
+        """For attention, where both axes have padding. Each time step gets a seed of its own."""
+        if (seeds := self.within(name).seeds) is None:
+            return x
+        steps = _hash(jnp.arange(x.shape[1], dtype=jnp.uint32))
+        each = Dropout(self.rate, _hash(seeds[:, None] + steps[None]).ravel())
+        return each(x.reshape(-1, x.shape[2]), name).reshape(x.shape)
+
 
 NO_DROPOUT = Dropout()
 

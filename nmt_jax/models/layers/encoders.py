@@ -95,8 +95,10 @@ class Encoder(Layer):
         dropout: Dropout = NO_DROPOUT,
     ) -> tuple[Float[Array, "batch time output"], State]:
         x, state = self.first(inputs, mask)
+        self.sow("intermediates", "layer", x)
         for depth in range(2, self.layers + 1):
             x, state = self.layer(depth, x, mask, dropout)
+            self.sow("intermediates", "layer", x)
         return x, state
 
     def layer(

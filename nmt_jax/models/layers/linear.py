@@ -12,7 +12,9 @@ from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Shaped
 
+from nmt_jax.config import Own, Settings
 from nmt_jax.models.layers.quantization import SCALES, int8_product
+from nmt_jax.models.layers.roles import Role
 from nmt_jax.models.layers.scan import Deferred
 
 Child = TypeVar("Child", bound="Layer")
@@ -81,6 +83,7 @@ class Layer(nn.Module):
         remat: Whether the backward pass runs its loops again, to save memory.
         delta: GNMT's bound on cell states and residual sums, if they are clipped.
         int8: Whether its matrices are in 8 bits, for inference. Otherwise they are float32.
+        model_config: The `ModelConfig` of the network that it is in, if it is in one of ours.
     """
 
     _: dataclasses.KW_ONLY
@@ -88,22 +91,34 @@ class Layer(nn.Module):
     remat: bool = False
     delta: ArrayLike | None = None
     int8: bool = False
+    model_config: Settings | None = None
 
     quantizable: ClassVar[bool] = True
 
-    def linear(self, name: str, input_size: int, output_size: int) -> Linear:
+    def linear(
+        self, name: str, input_size: int, output_size: int, *, role: str = "matrix"
+    ) -> Linear:
         """Declares the weight matrix `name`. Call it from `setup`."""
         initializer, shape = nn.initializers.lecun_uniform(), (input_size, output_size)
-        return self.as_linear(*self.matrix(f"{name}_kernel", initializer, shape, output_size))
+        return self.as_linear(*self.matrix(f"{name}_kernel", initializer, shape, role))
 
     def matrix(
-        self, name: str, initializer: Any, shape: tuple[int, int], units: int
+        self, name: str, initializer: Any, shape: tuple[int, int], role: str
     ) -> tuple[Array, Array | None]:
-        """Declares a float32 matrix, or else an 8-bit one with a scale for each of its `units`."""
+        """Declares a float32 matrix, or else an 8-bit one with a scale for each unit or token."""
         if not (self.int8 and self.quantizable):
-            return self.param(name, initializer, shape), None
-        values = self.param(name, nn.initializers.zeros, shape, jnp.int8)
+            return self.declare_weight(name, Role(role), initializer, shape), None
+        values = self.declare_weight(name, Role(role), nn.initializers.zeros, shape, jnp.int8)
+        units = shape[0] if role == "embedding" else shape[1]
         return values, self.param(name + SCALES, nn.initializers.ones, (units,))
+
+    def declare_weight(self, name: str, role: Role, initializer: Any, *arguments: Any) -> Array:
+        """Flax's `param`, with a role. `weight_roles` finds the role by watching for this call."""
+        return self.param(name, initializer, *arguments)
+
+    def part_settings(self, cls: type[Own]) -> Own:
+        """The settings that a cell or attention was registered with, or alone, their defaults."""
+        return self.model_config.part(cls) if self.model_config else cls()
 
     def as_linear(self, kernel: Array, scales: Array | None) -> Linear:
         return Linear(kernel.astype(self.dtype)) if scales is None else Linear(kernel, scales)
@@ -114,5 +129,8 @@ class Layer(nn.Module):
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
         """Declares a layer inside this one, with the same settings."""
-        ours = {name: getattr(self, name) for name in ("dtype", "remat", "delta", "int8")}
+        ours = {
+            name: getattr(self, name)
+            for name in ("dtype", "remat", "delta", "int8", "model_config")
+        }
         return cls(*args, **(ours | kwargs), name=name)

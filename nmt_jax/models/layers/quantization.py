@@ -1,11 +1,14 @@
 """The quantisable model and its 8-bit arithmetic (Wu et al. 2016, section 6)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from flax import traverse_util
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int8
+
+from nmt_jax.models.layers.roles import Path, Role
 
 FIRST_DELTA, LAST_DELTA = 8.0, 1.0  # The bound on cell states and residual sums, over training.
 GAMMA = 25.0  # The bound on logits.
@@ -38,23 +41,28 @@ def int8_product(
     return sums * (row_scales[:, None] / 127**2) * scales[None]
 
 
-def quantize(params: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
-    """Float weights in the form of `like`, the weights of the same model with `int8` set."""
-    flat = traverse_util.flatten_dict(params, sep="/")
-    for name, axis in _int8_matrices(like).items():
-        flat[name], flat[name + SCALES] = to_int8(flat[name], axis)
-    return traverse_util.unflatten_dict(flat, sep="/")
+def quantize(params: dict[str, Any], roles: Mapping[Path, Role]) -> dict[str, Any]:
+    """`params` with the weights in `roles` in 8 bits, and their scales beside them."""
+    flat = traverse_util.flatten_dict(params)
+    for path, role in roles.items():
+        values, flat[_scales_of(path)] = to_int8(role.as_matrices(flat[path]), _scaled_axis(role))
+        flat[path] = values.reshape(flat[path].shape)
+    return traverse_util.unflatten_dict(flat)
 
 
-def dequantize(params: dict[str, Any]) -> dict[str, Any]:
-    """The float weights that 8-bit ones stand for."""
-    flat = traverse_util.flatten_dict(params, sep="/")
-    for name, axis in _int8_matrices(params).items():
-        flat[name] = from_int8(flat[name], flat.pop(name + SCALES), axis)
-    return traverse_util.unflatten_dict(flat, sep="/")
+def dequantize(params: dict[str, Any], roles: Mapping[Path, Role]) -> dict[str, Any]:
+    """`params` with floats in place of those weights in `roles` that are in 8 bits."""
+    flat = traverse_util.flatten_dict(params)
+    for path in (x for x in roles if flat[x].dtype == jnp.int8):
+        values, scales = roles[path].as_matrices(flat[path]), flat.pop(_scales_of(path))
+        flat[path] = from_int8(values, scales, _scaled_axis(roles[path])).reshape(flat[path].shape)
+    return traverse_util.unflatten_dict(flat)
 
 
-def _int8_matrices(params: dict[str, Any]) -> dict[str, int]:
-    """Their paths, with the axis that a scale covers: a unit's inputs, or a token's vector."""
-    flat = traverse_util.flatten_dict(params, sep="/")
-    return {x: int(x.endswith("_embedding")) for x in flat if flat[x].dtype == jnp.int8}
+def _scales_of(path: Path) -> Path:
+    return *path[:-1], path[-1] + SCALES
+
+
+def _scaled_axis(role: Role) -> int:
+    """The axis that one scale covers: a token's vector, or a unit's inputs."""
+    return -1 if role.kind == "embedding" else -2

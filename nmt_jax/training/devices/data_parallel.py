@@ -1,5 +1,6 @@
 """How an update is spread over devices. Nothing but a strategy knows how many there are."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -16,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 from nmt_jax import progress
 from nmt_jax.models.layers.linear import float32_products
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models.protocol import Variables
 from nmt_jax.training.devices import gradients
 from nmt_jax.training.devices.gradients import divide, row_count, step_key, step_seeds
 from nmt_jax.training.devices.mesh import (
@@ -30,7 +31,7 @@ from nmt_jax.training.devices.mesh import (
     share_out,
 )
 from nmt_jax.training.devices.pipeline.layout import Layout
-from nmt_jax.training.objectives.likelihood import Objective, Totals
+from nmt_jax.training.objectives.protocol import Objective, Totals
 from nmt_jax.training.updates.optimizers import Optimizer, TrainState
 
 _MOST_COMPILERS = 4  # Each takes hundreds of megabytes.
@@ -61,8 +62,13 @@ class DataParallel:
         devices: Sequence[Any] | None = None,
     ) -> None:
         """A device's rows are padded to `row_multiple`. `dtype` is that of the model's products."""
-        self._objective, self._optimizer, self._seed = objective, optimizer, seed
+        self._objective, self._seed = objective, seed
         self._dtype, self._layout = dtype, layout or OneStage()
+        self._optimizer = dataclasses.replace(
+            optimizer,
+            roles=self._layout.for_weights(optimizer.roles, lambda roles: roles[0]),
+            frozen=self._layout.for_weights(optimizer.frozen, np.array),
+        )
         self._mesh = make_mesh(devices or jax.devices(), self._layout.stages)
         self._parts = len(self._mesh.local_devices), micro_batches
         self._row_multiple = row_multiple
@@ -190,7 +196,8 @@ class DataParallel:
             return jax.tree.map(add_copies, own, specs["params"]), jax.lax.psum(totals, AXES)
 
         with float32_products(self._dtype):
-            return self._laid_out(sums(variables, parts, seeds))
+            gradient, totals = sums(variables, parts, seeds)
+        return self._laid_out((self._optimizer.trained_part(gradient), totals))
 
     def _updated(
         self, state: TrainState, gradient: PyTree, totals: Totals, rate: Array, sgd: bool
@@ -199,7 +206,7 @@ class DataParallel:
         shared = functools.partial(share_out, self._mesh)
         state, norm = self._optimizer.update(state, gradient, rate, sgd, shared)
         norms = gradients.layer_norms(self._layout.layer_norms(gradient))
-        return self._laid_out(state), totals.flatten() | norms | {"gradient_norm": norm}
+        return self._laid_out(state), gradients.step_sums(totals) | norms | {"gradient_norm": norm}
 
     def _laid_out(self, staged: PyTree) -> PyTree:
         return jax.lax.with_sharding_constraint(staged, self._shardings(staged))

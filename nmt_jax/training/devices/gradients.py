@@ -10,10 +10,15 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from nmt_jax.data.tokenizers.base import PAD
-from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.objectives.likelihood import Objective, Totals
+from nmt_jax.errors import UserError
+from nmt_jax.models.protocol import Variables
+from nmt_jax.training.objectives.protocol import Objective, Totals
 
 LAYER_NORM = "gradient_norm/"  # Starts the name of each layer's metric.
+_OUR_METRICS = re.compile(
+    r"loss|count|step|epoch|seconds|learning_rate|updates|operations|skipped(_steps)?|share_of_peak"
+    r"|(train|dev)_perplexity|dev_bleu|tokens_per_second|peak_memory_bytes|gradient_norm.*"
+)
 
 
 def row_count(batch: PyTree) -> int:
@@ -76,10 +81,21 @@ def per_count(gradient: PyTree, totals: Totals) -> PyTree:
     return optax.tree.scale(1 / jnp.maximum(totals.count, 1), gradient)
 
 
+def step_sums(totals: Totals) -> dict[str, Array]:
+    """An objective's totals by name, of which none may be one that a run logs itself."""
+    for name, value in totals.metrics.items():
+        if _OUR_METRICS.fullmatch(name):
+            raise UserError(f"The objective's metric {name!r} is one that a run logs. Rename it.")
+        if jnp.ndim(value):
+            raise UserError(f"The objective's metric {name!r} must be one number: a batch's sum.")
+    return totals.flatten()
+
+
 def layer_norms(gradient: PyTree) -> dict[str, Array]:
     return {
         f"{LAYER_NORM}{stack}/{name}": optax.tree.norm(layer)
         for stack in ("encoder", "decoder")
-        for name, layer in gradient.get(stack, {}).items()
+        if isinstance(gradient.get(stack), dict)
+        for name, layer in gradient[stack].items()
         if re.fullmatch(r"layer_\d+", name)
     }

@@ -32,6 +32,9 @@ class OneStage:
     def from_stages(self, staged: PyTree) -> PyTree:
         return staged
 
+    def for_weights(self, notes: PyTree, stack: Callable[[list[Any]], Any]) -> PyTree:
+        return notes
+
     def layer_norms(self, gradient: PyTree) -> PyTree:
         return gradient
 

@@ -10,27 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from nmt_jax.bundle import expected_weights
 from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import PAD
-from nmt_jax.models import Seq2Seq
+from nmt_jax.models import Model, weight_roles
 from nmt_jax.models.layers.linear import matmul
+from nmt_jax.models.weights import expected_weights
 
 
 class Work(NamedTuple):
-    """Operations in a gradient's weight products: 2 a weight forward, and 4 backward."""
+    """Operations in a gradient's weight products: 2 a weight forward, and 4 backward.
+
+    Which tokens a matrix serves follows from our layers' names, so for other models it is rough.
+    """
 
     source_token: int
     target_token: int
     sentence: int
 
     @classmethod
-    def of(cls, model: Seq2Seq) -> Self:
+    def of(cls, model: Model) -> Self:
         weights = traverse_util.flatten_dict(expected_weights(model)["params"], sep="/")
+        roles = traverse_util.flatten_dict(weight_roles(model), sep="/")
+        has_output = any(role.kind == "output" for role in roles.values())
+        # Without an output layer of its own, a model multiplies by the target's embedding.
+        tied = [] if has_output else sorted(x for x in roles if roles[x].kind == "embedding")[-1:]
         counts = dict.fromkeys(cls._fields, 0)
         for name, x in weights.items():
-            is_output = name == "target_embedding" and model.config.tie_embeddings
-            if x.ndim != 2 or (name.endswith("_embedding") and not is_output):
+            if not (roles[name].is_product or name in tied):
                 continue
             if name.startswith("encoder") or name.endswith("key_kernel"):
                 counts["source_token"] += 6 * x.size

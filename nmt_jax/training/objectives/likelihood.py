@@ -1,66 +1,27 @@
-"""What training minimises. An objective returns sums, which its caller divides once."""
+"""Maximum likelihood, and the base of losses that add to it."""
 
 import dataclasses
-from typing import Protocol
 
+import jax
 import jax.numpy as jnp
-from flax import struct
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from nmt_jax.config import Settings, setting
 from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import PAD
-from nmt_jax.models import Dropout, Seq2Seq
-from nmt_jax.models.layers.summed_loss import summed_losses
-from nmt_jax.models.seq2seq import Variables
+from nmt_jax.models import Dropout, Model
+from nmt_jax.models.protocol import Attended, Variables
+from nmt_jax.registry import ignores
+from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
+
+_OF_MIXED = "objective.alpha objective.reward objective.samples objective.sample_length_ratio"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ObjectiveConfig(Settings):
-    """The loss."""
-
-    kind: str = setting(
-        "ml",
-        "ml is maximum likelihood. mixed adds GNMT's expected reward, to refine a trained model.",
-        choices=("ml", "mixed"),
-    )
-    label_smoothing: float = setting(
-        0.1, "Share of each target's probability spread over the vocabulary.", at_least=0, below=1
-    )
-    per: str = setting(
-        "token", "What the summed loss is divided by.", choices=("token", "sentence")
-    )
-    alpha: float = setting(0.017, "The weight of the likelihood in mixed.", at_least=0)
-    reward: str = setting("gleu", "The reward in mixed: gleu, or one that you register.")
-    samples: int = setting(15, "Translations drawn of each sentence.", at_least=2, at_most=256)
-    sample_length_ratio: float = setting(
-        1.5, "Samples are cut 2 tokens past this many per reference token.", at_least=1, at_most=10
-    )
-
-
-@struct.dataclass
-class Totals:
-    """Sums over part of a batch. The loss to minimise is the whole batch's `loss / count`."""
-
-    loss: Float[Array, ""]
-    count: Float[Array, ""]
-    metrics: dict[str, Float[Array, ""]]
-
-    def flatten(self) -> dict[str, Float[Array, ""]]:
-        return self.metrics | {"loss": self.loss, "count": self.count}
-
-
-class Objective(Protocol):
-    def __call__(
-        self, variables: Variables, batch: PyTree, key: PRNGKeyArray, *, rows: Int[Array, " batch"]
-    ) -> Totals: ...
-
-
+@register_objective("ml", idle=ignores(_OF_MIXED, "the objective is not mixed"))
 @dataclasses.dataclass(frozen=True)
 class MaximumLikelihood:
     """The negative of GNMT's O_ML (equation 7), with optional label smoothing."""
 
-    model: Seq2Seq
+    model: Model
     _: dataclasses.KW_ONLY
     config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
 
@@ -73,18 +34,19 @@ class MaximumLikelihood:
         rows: Int[Array, " batch"] | None = None,
     ) -> Totals:
         """`rows` number this part's sentences in the whole batch, so each keeps its dropout."""
-        model = self.model.bind(variables)
         rows = jnp.arange(len(batch.source)) if rows is None else rows
+        # Flax's dropout has one key for all rows, so each part of a batch needs its own.
+        model = self.model.bind(variables, rngs={"dropout": jax.random.fold_in(key, rows[0])})
         dropout = Dropout.for_rows(model.config.dropout, key, rows)
-        features = model(batch.source, batch.source != PAD, batch.target_input, dropout=dropout)
-        smoothing, real = self.config.label_smoothing, batch.target != PAD
-        if type(model).token_losses is Seq2Seq.token_losses:
-            loss, nll = summed_losses(model.softmax, features, batch.target, real, smoothing)
-        else:
-            losses = model.token_losses(features, batch.target, smoothing=smoothing)
-            loss, nll = (jnp.sum(x, where=real) for x in losses)
+        inputs = batch.source, batch.source != PAD, batch.target_input
+        return self.sum_losses(model, batch, *model.teacher_force(*inputs, dropout=dropout))
 
+    def sum_losses(
+        self, model: Model, batch: Batch, features: PyTree, attention: Attended
+    ) -> Totals:
+        """From what the bound `model` made of `batch`. Override it to add a term or a metric."""
+        real = batch.target != PAD
+        loss, nll = model.summed_losses(features, batch.target, real, self.config.label_smoothing)
         tokens, sentences = (jnp.sum(x, dtype=jnp.float32) for x in (real, real[:, 0]))
         metrics = {"nll": nll, "tokens": tokens, "sentences": sentences}
-        count = tokens if self.config.per == "token" else sentences
-        return Totals(loss, count, metrics)
+        return Totals(loss, tokens if self.config.per == "token" else sentences, metrics)

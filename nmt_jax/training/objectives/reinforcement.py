@@ -19,10 +19,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from nmt_jax.data import Batch, Tokenizer
 from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding import sample
-from nmt_jax.inference import model_step
-from nmt_jax.models import Seq2Seq
-from nmt_jax.models.seq2seq import Variables
-from nmt_jax.training.objectives.likelihood import MaximumLikelihood, ObjectiveConfig, Totals
+from nmt_jax.inference import model_step, start_search
+from nmt_jax.models import Model
+from nmt_jax.models.protocol import Variables
+from nmt_jax.training.objectives.likelihood import MaximumLikelihood
+from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
 from nmt_jax.training.objectives.rewards import reward_of
 
 _SLACK = 2  # Tokens that a sample may add to its share of the reference's length.
@@ -41,11 +42,12 @@ class RewardedBatch(NamedTuple):
     rewards: Float[Any, "batch samples"]
 
 
+@register_objective("mixed")
 @dataclasses.dataclass(frozen=True)
 class MixedObjective:
     """The negative of O_Mixed (equation 9). Call `sample`, then `reward`, then the objective."""
 
-    model: Seq2Seq
+    model: Model
     tokenizer: Tokenizer  # The target's.
     _: dataclasses.KW_ONLY
     config: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
@@ -77,7 +79,7 @@ class MixedObjective:
             )
             return Samples(drawn.tokens, drawn.lengths)
 
-        encoded = self.model.apply(variables, batch.source, batch.source != PAD, method="encode")
+        encoded = start_search(self.model, variables, batch.source, caps[-1])
         return jax.vmap(one_sentence)(encoded, jnp.sum(batch.target != PAD, axis=1), rows)
 
     def reward(self, batch: Batch, samples: Samples) -> RewardedBatch:
@@ -121,7 +123,7 @@ class MixedObjective:
         """log P(Y | X) of each sample, without dropout, as it was drawn."""
         model, source = self.model.bind(variables), batch.pairs.source
         size, m, time = batch.samples.tokens.shape
-        encoded = model.encode(source, source != PAD)
+        encoded = start_search(self.model, variables, source, time)
         memory, state = jax.tree.map(lambda x: jnp.repeat(x, m, axis=0), encoded)
         tokens = batch.samples.tokens.reshape(size * m, time)
         inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)

@@ -13,9 +13,13 @@ from nmt_jax.registry import Registry
 Reward = Callable[[str, str], float]
 
 REWARDS: Registry[Reward] = Registry("reward")
-register_reward = REWARDS.register
 
 _TOKEN = regex.compile(r"[\w--\p{Han}\p{Hiragana}\p{Katakana}]+|\S", regex.VERSION1)
+
+
+def register_reward(name: str) -> Callable[[Reward], Reward]:
+    """Returns a decorator that makes a reward available under `name`."""
+    return REWARDS.register(name)
 
 
 @register_reward("gleu")

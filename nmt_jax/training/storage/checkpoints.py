@@ -15,8 +15,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from nmt_jax.bundle import expected_weights, model_for
+from nmt_jax.bundle import model_for
 from nmt_jax.errors import UserError
+from nmt_jax.models.weights import expected_weights
 from nmt_jax.training.devices import hosts
 from nmt_jax.training.storage.record import Record
 from nmt_jax.training.updates.optimizers import Optimizer, TrainState
@@ -76,7 +77,7 @@ class Checkpoints:
             )
         record = Record.from_json(saved["run"])
         weights = expected_weights(model_for(record.config.model, record.tokenizers))
-        like = jax.eval_shape(Optimizer(record.config.optimizer).init, weights)
+        like = jax.eval_shape(Optimizer(record.config.optimizer, record.roles()).init, weights)
         target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
         with self._reading(step):
             state = self._restore(step, "state", ocp.args.StandardRestore(target))

@@ -39,6 +39,9 @@ class History:
         if _is_installed("tensorboardX", "TensorBoard events"):
             self._events = _Events(workdir.path, step)
 
+    def lines(self) -> tuple[dict[str, Any], ...]:
+        return tuple(self._records)
+
     def add(self, record: dict[str, Any]) -> None:
         """Writes a line, or adds to the last one if that has the same "step"."""
         if self._records and self._records[-1]["step"] == record["step"]:

@@ -4,7 +4,12 @@ import base64
 import dataclasses
 from typing import Any, Self
 
+import jax
+from jaxtyping import PyTree
+
+from nmt_jax.bundle import model_for
 from nmt_jax.data import Tokenizers
+from nmt_jax.models import Role, weight_roles
 from nmt_jax.training.config import RunConfig
 from nmt_jax.training.updates.schedules import Plateau
 
@@ -19,6 +24,8 @@ class Progress:
         pad_to: The multiple of the batches' lengths, fixed at the first start.
         scored_step: The last step at which dev was scored.
         best_merit: What made `best_step` the best; see `DevScores.merit`.
+        declared_roles: False in a run from before weights had roles.
+        stop_reason: Why a callback ended the run, if one did.
     """
 
     horizon: int | None
@@ -30,6 +37,8 @@ class Progress:
     best_step: int = 0
     best_merit: list[float] = dataclasses.field(default_factory=list)
     plateau: Plateau = dataclasses.field(default_factory=Plateau)
+    declared_roles: bool = False
+    stop_reason: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +49,11 @@ class Record:
     corpus: dict[str, str]
     tokenizers: Tokenizers
     progress: Progress
+
+    def roles(self) -> PyTree:
+        """The roles that the optimiser's state was made for."""
+        roles = weight_roles(model_for(self.config.model, self.tokenizers))
+        return roles if self.progress.declared_roles else jax.tree.map_with_path(_by_name, roles)
 
     def to_json(self) -> dict[str, Any]:
         files = self.tokenizers.to_files()
@@ -61,3 +75,9 @@ class Record:
             Tokenizers.from_files(saved["tokenizer"], files),
             Progress(**progress),
         )
+
+
+def _by_name(path: Any, _: Role) -> Role:
+    """The rule that older runs started with, and so must keep."""
+    is_inner = path[-1].key.endswith("_kernel") and path[-1].key != "softmax_kernel"
+    return Role("matrix" if is_inner else "vector")

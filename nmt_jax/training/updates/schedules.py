@@ -1,11 +1,20 @@
 """The learning rate and the clipping bound at each step, and the course's patience rule."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
 
 from nmt_jax.config import Settings, setting
+from nmt_jax.errors import UserError
 from nmt_jax.models.layers.quantization import LAST_DELTA
+from nmt_jax.registry import Idle, Registry, ignores
 
 _LAST_LINEAR_SHARE = 0.02  # Not zero, so that a run continued past its horizon still learns.
+
+SCHEDULES: Registry[Callable[[Any, int, Any], float]] = Registry("schedule")
+"""Each gives a factor of the rate, from a `ScheduleConfig`, the finished steps and the horizon."""
+register_schedule = SCHEDULES.register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +24,8 @@ class ScheduleConfig(Settings):
     kind: str = setting(
         "patience",
         "patience follows a dev score, and ends the run. linear and halving count steps.",
-        choices=("patience", "linear", "halving", "constant"),
+        chooses=SCHEDULES,
+        only_registered=True,
     )
     learning_rate: float = setting(0.006, "The rate after warm-up.", above=0)
     warmup_steps: int = setting(50, "The rate rises linearly over these.", at_least=0)
@@ -68,17 +78,41 @@ def learning_rate(config: ScheduleConfig, step: int, horizon: int | None, trials
     """The rate of the update that follows `step` finished ones."""
     rate = config.sgd_learning_rate if uses_sgd(config, step) else config.learning_rate
     rate *= min(1, (step + 1) / max(1, config.warmup_steps))
-    if config.kind == "patience":
-        return rate * 0.5**trials
-    if config.kind == "constant" or horizon is None:
-        return rate
-    start = min(round(config.decay_from * horizon), horizon - 1)
-    if step < start:
-        return rate
-    if config.kind == "linear":
-        return rate * max(_LAST_LINEAR_SHARE, 1 - (step - start) / (horizon - start))
+    factor = float(SCHEDULES[config.kind](config, step, horizon))
+    if not 0 <= factor < math.inf:
+        raise UserError(
+            f"The schedule {config.kind} gave {factor} after step {step}. "
+            "It must give a finite number of at least 0."
+        )
+    return rate * factor * 0.5**trials
+
+
+def _reads_only(kind: str, *names: str) -> Idle:
+    others = {"follows", "patience", "trials", "steps", "decay_from", "halvings"} - {*names}
+    return ignores(" ".join(f"schedule.{x}" for x in sorted(others)), f"the schedule is {kind}")
+
+
+@register_schedule("constant", idle=_reads_only("constant"))
+@register_schedule("patience", idle=_reads_only("patience", "follows", "patience", "trials"))
+def _level(config: ScheduleConfig, step: int, horizon: int | None) -> float:
+    return 1
+
+
+@register_schedule("linear", idle=_reads_only("linear", "steps", "decay_from"))
+def _linear(config: ScheduleConfig, step: int, horizon: int) -> float:
+    start = _decay_start(config, horizon)
+    return max(_LAST_LINEAR_SHARE, 1 - max(0, step - start) / (horizon - start))
+
+
+@register_schedule("halving", idle=_reads_only("halving", "steps", "decay_from", "halvings"))
+def _halving(config: ScheduleConfig, step: int, horizon: int) -> float:
+    start = _decay_start(config, horizon)
     done = 1 + (step - start) * config.halvings // (horizon - start)
-    return rate * 0.5 ** min(done, config.halvings)
+    return 1 if step < start else 0.5 ** min(done, config.halvings)
+
+
+def _decay_start(config: ScheduleConfig, horizon: int) -> int:
+    return min(round(config.decay_from * horizon), horizon - 1)
 
 
 def clipping_delta(first: float, step: int, horizon: int | None) -> float:

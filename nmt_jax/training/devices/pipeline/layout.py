@@ -6,6 +6,7 @@ i-th layer, or zeros where a stage has fewer. Every other weight is on every sta
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -15,29 +16,29 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from nmt_jax.models import Seq2Seq
+from nmt_jax.models import Model, weight_roles
+from nmt_jax.models.weights import expected_weights
 from nmt_jax.training.devices.mesh import STAGE
 
-_FIRST_PIPELINED = {"encoder": 3, "decoder": 2}  # From here up, a stack's layers have one shape.
-_VOCABULARY_AXES = {"source_embedding": 0, "target_embedding": 0, "softmax_kernel": 1}
+_VOCABULARY_AXES = {"embedding": 0, "output": 1}
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Converts any tree that holds weights, or what mirrors them, such as Adam's moments."""
 
-    model: Seq2Seq
+    model: Model
     stages: int
 
     def depths(self, stack: str) -> list[list[int]]:
         """The pipelined layers of each stage. Earlier stages take what does not divide."""
-        top = self.model.depths(self.model.config)[stack == "decoder"]
-        depths = np.arange(_FIRST_PIPELINED[stack], top + 1)
+        top = sum(name.startswith("layer_") for name in self._shapes[stack])
+        depths = np.arange(self.model.pipelined[stack], top + 1)
         return [run.tolist() for run in np.array_split(depths, self.stages)]
 
     def places(self) -> Iterator[tuple[str, str, str, int]]:
         """For each pipelined layer: its stack, its name, its slot and its stage."""
-        for stack in _FIRST_PIPELINED:
+        for stack in self.model.pipelined:
             for stage, depths in enumerate(self.depths(stack)):
                 for i, depth in enumerate(depths):
                     yield stack, f"layer_{depth}", f"slot_{i}", stage
@@ -53,16 +54,18 @@ class Layout:
             extra = -size % self.stages
             return xp.pad(x, [(0, extra * (i == axis)) for i in range(x.ndim)])
 
-        def convert(params: PyTree) -> PyTree:
-            staged, slots = self._with_tables(params, pad), dict[tuple[str, str], list[PyTree]]()
-            for stack, name, slot, _ in self.places():
-                slots.setdefault((stack, slot), []).append(staged[stack].pop(name))
-            for (stack, slot), layers in slots.items():
-                layers += [jax.tree.map(xp.zeros_like, layers[0])] * (self.stages - len(layers))
-                staged[stack][slot] = jax.tree.map(lambda *x: xp.stack(x), *layers)
-            return staged
+        def stack(layers: list[Any]) -> Any:
+            return xp.stack([xp.zeros_like(layers[0]) if x is None else x for x in layers])
 
-        return _map_weights(convert, whole)
+        return _map_weights(lambda x: self._with_slots(self._with_tables(x, pad), stack), whole)
+
+    def for_weights(self, notes: PyTree, stack: Callable[[list[Any]], Any]) -> PyTree:
+        """Stages a note on each weight, such as its role. `stack` joins those of one slot."""
+
+        def join(notes: list[Any]) -> Any:
+            return stack([notes[0] if x is None else x for x in notes])
+
+        return _map_weights(lambda x: self._with_slots(x, join), notes)
 
     def from_stages(self, staged: PyTree) -> PyTree:
         def convert(params: PyTree) -> PyTree:
@@ -88,30 +91,50 @@ class Layout:
 
         def spec(path: Any, _: Any) -> PartitionSpec:
             names = [str(getattr(x, "key", "")) for x in path]
-            if names[-1] in _VOCABULARY_AXES:
-                return PartitionSpec(*[None] * _VOCABULARY_AXES[names[-1]], STAGE)
+            if names[-1] in self._tables:
+                return PartitionSpec(*[None] * self._tables[names[-1]], STAGE)
             is_stacked = any(name.startswith("slot_") for name in names)
             return PartitionSpec(STAGE) if is_stacked else PartitionSpec()
 
         return jax.tree.map_with_path(spec, staged)
 
+    @functools.cached_property
+    def _shapes(self) -> PyTree:
+        return expected_weights(self.model)["params"]
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, int]:
+        """The model's own weights that have an axis over a vocabulary, with that axis."""
+        kinds = {name: getattr(x, "kind", None) for name, x in weight_roles(self.model).items()}
+        return {name: _VOCABULARY_AXES[x] for name, x in kinds.items() if x in _VOCABULARY_AXES}
+
     def _with_tables(self, params: PyTree, change: Callable[[Any, int, int], Any]) -> PyTree:
         """A copy, with `change(table, axis, vocab_size)` for each table."""
 
         def visit(path: Any, x: Any) -> Any:
-            if (name := path[0].key) not in _VOCABULARY_AXES:
+            if (axis := self._tables.get(name := path[0].key)) is None:
                 return x
-            is_source, model = name == "source_embedding", self.model
-            size = model.source_vocab_size if is_source else model.target_vocab_size
-            return change(x, _VOCABULARY_AXES[name], size)
+            return change(x, axis, self._shapes[name].shape[axis])
 
         return jax.tree.map_with_path(visit, params)
+
+    def _with_slots(self, params: PyTree, join: Callable[[list[Any]], Any]) -> PyTree:
+        """A copy with slots in place of layers. `join` gets None for a stage that has no layer."""
+        staged = params | {stack: dict(params[stack]) for stack in self.model.pipelined}
+        slots: dict[tuple[str, str], list[PyTree]] = {}
+        for stack, name, slot, _ in self.places():
+            slots.setdefault((stack, slot), []).append(staged[stack].pop(name))
+        for (stack, slot), layers in slots.items():
+            staged[stack][slot] = jax.tree.map(
+                lambda *x: join([*x] + [None] * (self.stages - len(x))), *layers
+            )
+        return staged
 
     def _with_layers(self, params: PyTree, pick: Callable[[Any, int], Any]) -> PyTree:
         """A copy with layers in place of slots, whose arrays are `pick(stacked, stage)`."""
         stacks = {
-            stack: {name: x for name, x in params[stack].items() if name.startswith("layer_")}
-            for stack in _FIRST_PIPELINED
+            stack: {name: x for name, x in params[stack].items() if not name.startswith("slot_")}
+            for stack in self.model.pipelined
         }
         for stack, name, slot, stage in self.places():
             stacks[stack][name] = jax.tree.map(lambda x, s=stage: pick(x, s), params[stack][slot])

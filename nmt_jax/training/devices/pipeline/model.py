@@ -1,4 +1,4 @@
-"""GNMT as one stage runs it. The equations are the model's own; this only moves their inputs."""
+"""A model as one stage runs it: its own forward pass, with some calls shared among the stages."""
 
 import dataclasses
 import functools
@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from jaxtyping import PyTree
 
 from nmt_jax.models import Dropout, ModelConfig
-from nmt_jax.models.layers.softmax import Losses, Summary
-from nmt_jax.models.seq2seq import Mask, Tokens, Variables
+from nmt_jax.models.layers.softmax import Summary
+from nmt_jax.models.protocol import Attended, Mask, Tokens, Variables
 from nmt_jax.training.devices.mesh import STAGE
 from nmt_jax.training.devices.pipeline.layout import Layout
 from nmt_jax.training.devices.pipeline.schedule import Rows, pipeline
@@ -33,24 +34,28 @@ class StagedModel:
     def config(self) -> ModelConfig:
         return self.layout.model.config
 
-    def bind(self, variables: Variables) -> Self:
+    def bind(self, variables: Variables, rngs: Any) -> Self:
+        """Our wirings have no use for `rngs`."""
         return dataclasses.replace(self, variables=self.layout.as_a_model(variables))
 
-    def __call__(self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout) -> Rows:
-        own, encoding = self._own(), dropout.within("encoder")
-        x = _look_up(own.embed_source, source, own.source_vocab_size)
-        x, _ = own.encoder.first(encoding(x, "layer_1"), mask)
-        if own.encoder.layers > 1:
-            x, _ = own.encoder.layer(2, x, mask, encoding)
-        values = self._upper_layers("encoder", x, (mask, encoding))
+    def teacher_force(self, *arguments: Any, dropout: Dropout) -> tuple[Rows, Attended]:
+        own = self._own()
+        stacks = {id(getattr(own, stack)): stack for stack in own.pipelined}
+        shares = {"embed_source": own.source_vocab_size, "embed_target": own.target_vocab_size}
 
-        bottom, decoding = own.decoder.bottom, dropout.within("decoder")
-        memory = bottom.attention.remember(values, mask)
-        y = _look_up(own.embed_target, tokens, own.target_vocab_size)
-        _, (y, context, _) = bottom(bottom.zero_state(len(y)), decoding(y, "layer_1"), memory)
-        return decoding(self._upper_layers("decoder", y, (context, decoding)), "softmax")
+        def share_out(method: Any, arguments: Any, keywords: Any, call: Any) -> Any:
+            if call.module is own and call.method_name in shares:
+                return _look_up(method, arguments[0], shares[call.method_name])
+            if (stack := stacks.get(id(call.module))) and call.method_name == "layer":
+                (depth, x, *beside), first = arguments[:4], own.pipelined[stack]
+                if depth >= first:  # The first of these calls does the work of all.
+                    return self._upper_layers(stack, x, beside) if depth == first else x, None
+            return method(*arguments, **keywords)
 
-    def token_losses(self, features: Rows, targets: Tokens, *, smoothing: float) -> Losses:
+        with nn.intercept_methods(share_out):
+            return own.teacher_force(*arguments, dropout=dropout)
+
+    def summed_losses(self, features: Rows, targets: Tokens, real: Mask, smoothing: float) -> Any:
         """Each stage scores all rows on its own tokens. Only three numbers a position come back."""
         own, vocab_size = self._own(), self.layout.model.target_vocab_size
         first = jax.lax.axis_index(STAGE) * own.target_vocab_size
@@ -59,7 +64,7 @@ class StagedModel:
         ours = own.softmax.summarize(features, targets - first, is_token)
         by_owner = jax.tree.map(lambda x: x.reshape(self.layout.stages, -1, x.shape[1]), ours)
         parts: Summary = jax.lax.all_to_all(by_owner, STAGE, 0, 0)
-        return parts.merge().losses(vocab_size, smoothing)
+        return [jnp.sum(x, where=real) for x in parts.merge().losses(vocab_size, smoothing)]
 
     def _own(self) -> Any:
         """The model with this stage's share of each vocabulary."""
@@ -76,8 +81,7 @@ class StagedModel:
                 x, _ = layers.layer(depth, x, *beside)
             return x
 
-        if not any(depths := self.layout.depths(stack)):
-            return x
+        depths = self.layout.depths(stack)
         return pipeline([functools.partial(stage, own) for own in depths], x, beside, self.pieces)
 
 

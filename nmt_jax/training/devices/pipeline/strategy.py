@@ -1,14 +1,15 @@
-"""The training strategy that spreads each replica of GNMT over several devices."""
+"""The training strategy that spreads each replica of a deep stack over several devices."""
 
 import math
 from typing import Any, cast
 
 from nmt_jax.errors import UserError
-from nmt_jax.models import Seq2Seq
+from nmt_jax.models import Model
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.devices.pipeline.layout import Layout
 from nmt_jax.training.devices.pipeline.model import StagedModel
-from nmt_jax.training.objectives.likelihood import MaximumLikelihood, ObjectiveConfig
+from nmt_jax.training.objectives.likelihood import MaximumLikelihood
+from nmt_jax.training.objectives.protocol import ObjectiveConfig
 from nmt_jax.training.updates.optimizers import Optimizer
 
 
@@ -31,7 +32,7 @@ class Pipelined(DataParallel):
 
     def __init__(
         self,
-        model: Seq2Seq,
+        model: Model,
         objective: ObjectiveConfig,
         optimizer: Optimizer,
         *,
@@ -40,7 +41,7 @@ class Pipelined(DataParallel):
         **options: Any,
     ) -> None:
         staged = StagedModel(Layout(model, stages), pieces or 2 * stages)
-        likelihood = MaximumLikelihood(cast(Seq2Seq, staged), config=objective)
+        likelihood = MaximumLikelihood(cast(Model, staged), config=objective)
         super().__init__(likelihood, optimizer, layout=staged.layout, **options)
         self._whole_pieces = math.lcm(stages, staged.pieces) // stages
 

@@ -1,0 +1,64 @@
+"""The settings of a network, and the names of the architectures."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.models.layers.attention import ATTENTIONS
+from nmt_jax.models.layers.cells import CELLS
+from nmt_jax.registry import Registry
+
+ARCHITECTURES: Registry[Any] = Registry("architecture", yielding=("rnmt_plus",))
+register_architecture = ARCHITECTURES.register
+
+_SIZE = {"at_least": 1, "at_most": 16384}
+_DEPTH = {"at_least": 1, "at_most": 64}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Settings):
+    """The network."""
+
+    architecture: str = setting(
+        "cs224n", "The wiring: cs224n, gnmt, gnmt_v2 or rnmt_plus.", chooses=ARCHITECTURES
+    )
+    embed_size: int = setting(256, "Width of the embeddings.", **_SIZE)
+    hidden_size: int = setting(256, "Units in each recurrent layer and direction.", **_SIZE)
+    encoder_size: int | None = setting(
+        None, "Units in each layer and direction of the encoder. Unset: hidden_size.", **_SIZE
+    )
+    layers: int | None = setting(
+        None, "Depth of the encoder. Unset: 1 for cs224n, 3 for the others.", **_DEPTH
+    )
+    decoder_layers: int | None = setting(
+        None, "Depth of the decoder. Unset: the encoder's.", **_DEPTH
+    )
+    residual: bool = setting(True, "Add each layer's input to its output, from layer 3 up.")
+    cell: str = setting("lstm", "The recurrent cell: lstm or gru.", chooses=CELLS)
+    attention: str | None = setting(
+        None,
+        "multiplicative, additive or normalized. Unset: the architecture's own.",
+        chooses=ATTENTIONS,
+    )
+    attention_size: int | None = setting(
+        None, "Hidden units of additive and normalized attention. Unset: hidden_size.", **_SIZE
+    )
+    share_embeddings: bool = setting(
+        True, "One embedding for source and target, if they have one vocabulary."
+    )
+    tie_embeddings: bool = setting(True, "Use the target embedding as the output layer too.")
+    dropout: float = setting(0.2, "Share of units dropped in training.", at_least=0, below=1)
+    clipping: bool = setting(
+        False, "GNMT's bounds on states and logits, which prepare a model for 8 bits."
+    )
+    init_range: float | None = setting(
+        None,
+        "Draw every weight from U(-x, x), as the papers do. Unset: scale each by its fan-in.",
+        above=0,
+    )
+
+    def _chosen(self) -> Iterator[tuple[Any, str]]:
+        yield from super()._chosen()
+        if self.attention is None and self.architecture in ARCHITECTURES.names():
+            yield ATTENTIONS, getattr(ARCHITECTURES[self.architecture], "default_attention", "")

@@ -1,0 +1,69 @@
+"""What a weight is for. Optimisers, 8 bits and the pipeline go by that, and never by its name."""
+
+import dataclasses
+import math
+from typing import Any
+
+from flax import linen as nn
+from jaxtyping import Array
+
+from nmt_jax.errors import UserError
+
+Path = tuple[str, ...]  # Of a weight, through the layers that hold it.
+
+KINDS = "matrix", "embedding", "output", "gain", "vector"
+_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """The use of one weight.
+
+    Attributes:
+        kind: "matrix" for an inner product, "embedding" for a table with a row for each token,
+            "output" for the product with a column for each, "gain" for the scale or offset of a
+            normalisation, and "vector" for biases and all else.
+        inputs: Of a matrix: the axes that a product sums over. `outputs` follow them, and are the
+            last. Any axes before both make a stack of matrices.
+    """
+
+    kind: str
+    _: dataclasses.KW_ONLY
+    inputs: int = 1
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise UserError(f"A weight's role is one of {', '.join(KINDS)}, not {self.kind!r}.")
+
+    @property
+    def is_product(self) -> bool:
+        return self.kind in ("matrix", "output")
+
+    def as_matrices(self, x: Array) -> Array:
+        """The weight with one axis of inputs and one of outputs."""
+        last = x.ndim - self.outputs
+        return x.reshape(*x.shape[: last - self.inputs], -1, math.prod(x.shape[last:]))
+
+
+def usual_role(owner: Any, shape: tuple[int, ...], over_vocabulary: list[bool]) -> Role:
+    """For a weight that declares none, from its Flax layer and the axes that count tokens."""
+    if isinstance(owner, _NORMS):
+        return Role("gain")
+    if isinstance(owner, nn.Embed) or (len(shape) == 2 and over_vocabulary[0]):
+        return Role("embedding")
+    inputs = outputs = 1
+    if isinstance(owner, nn.DenseGeneral):
+        inputs, outputs = (
+            len(x) if hasattr(x, "__len__") else 1 for x in (owner.axis, owner.features)
+        )
+    elif isinstance(owner, nn.Conv | nn.ConvTranspose):
+        inputs = max(1, len(shape) - 1)
+    elif not isinstance(owner, nn.Dense) and len(shape) > 2:
+        return Role("vector")
+    if len(shape) < inputs + outputs or 1 in (
+        math.prod(shape[:-outputs]),
+        math.prod(shape[-outputs:]),
+    ):
+        return Role("vector")
+    return Role("output" if over_vocabulary[-1] else "matrix", inputs=inputs, outputs=outputs)

@@ -1,0 +1,111 @@
+"""All that training and search ask of a model. It has no layers, so any network can follow it."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from nmt_jax.models.config import ModelConfig
+from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
+from nmt_jax.models.layers.linear import Layer
+
+Tokens = Int[Array, "batch time"]
+Mask = Bool[Array, "batch time"]
+Embedded = Float[Array, "batch time embed"]
+Attended = Float[Array, "batch time source"] | None
+Decoded = tuple[PyTree, Attended, PyTree]
+TokenLosses = tuple[Float[Array, "batch time"], Float[Array, "batch time"]]
+Variables = dict[str, Any]
+
+
+class Model(Layer, abc.ABC):
+    """A translation model, as a Flax module. Every array that its methods pass is batch-major.
+
+    *Memory* stays the same while a sentence is decoded, and *state* changes with each token.
+    *Features* are whatever `log_probs` needs: vectors, or a pytree of arrays that start with the
+    axes batch and time, which can bring it the attention and the source's ids.
+
+    In training, and only then, it has the random stream "dropout".
+
+    Attributes:
+        pipelined: For each stack that can be spread over devices, the depth from which its layers
+            have one shape. It is the module `self.STACK`, and runs them with `layer(depth, ...)`.
+    """
+
+    config: ModelConfig
+    source_vocab_size: int
+    target_vocab_size: int
+
+    pipelined: ClassVar[Mapping[str, int]] = {}
+
+    @abc.abstractmethod
+    def embed_source(self, tokens: Tokens) -> Embedded:
+        """What `encode` makes of ids first, whatever their positions."""
+
+    @abc.abstractmethod
+    def embed_target(self, tokens: Tokens) -> Embedded:
+        """The same for `decode`."""
+
+    @abc.abstractmethod
+    def encode(self, source: Tokens, mask: Mask, *, dropout: Dropout = NO_DROPOUT) -> PyTree:
+        """All that `start_decoder` needs of a source. `mask` is false at padding."""
+
+    def start_decoder(self, encoded: PyTree, max_length: int) -> tuple[PyTree, PyTree]:
+        """The memory, and a first state with room for `max_length` tokens.
+
+        Unless this is overridden, `encode` gives the two itself.
+        """
+        return encoded
+
+    @abc.abstractmethod
+    def decode(
+        self, memory: PyTree, state: PyTree, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> Decoded:
+        """Reads any number of target tokens. Returns features, attention or None, and a state."""
+
+    @abc.abstractmethod
+    def log_probs(self, features: PyTree) -> Float[Array, "*rows vocab"]:
+        """The distribution of the next token, in float32."""
+
+    def token_losses(
+        self, features: PyTree, targets: Tokens, *, smoothing: float = 0.0
+    ) -> TokenLosses:
+        """Each target's cross-entropy with label smoothing, and its negative log-likelihood."""
+        log_probs = self.log_probs(features)
+        nll = -jnp.take_along_axis(log_probs, targets[..., None], axis=-1)[..., 0]
+        if not smoothing:
+            return nll, nll
+        return (1 - smoothing) * nll - smoothing * log_probs.mean(axis=-1), nll
+
+    def summed_losses(
+        self, features: PyTree, targets: Tokens, real: Mask, smoothing: float
+    ) -> tuple[Array, Array]:
+        """The sums of `token_losses` where `real`, for a model that has a faster way to them."""
+        losses, nll = self.token_losses(features, targets, smoothing=smoothing)
+        return jnp.sum(losses, where=real), jnp.sum(nll, where=real)
+
+    def __call__(
+        self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> PyTree:
+        """Teacher forcing: the features that predict the successor of each of `tokens`."""
+        return self._read_both(source, mask, tokens, dropout)[0]
+
+    def teacher_force(
+        self, source: Tokens, mask: Mask, tokens: Tokens, *, dropout: Dropout = NO_DROPOUT
+    ) -> tuple[PyTree, Attended]:
+        """What a call gives, and the attention. A model that overrides its call shows none."""
+        if type(self).__call__ is not Model.__call__:
+            return self(source, mask, tokens, dropout=dropout), None
+        return self._read_both(source, mask, tokens, dropout)[:2]
+
+    def _read_both(self, source: Tokens, mask: Mask, tokens: Tokens, dropout: Dropout) -> Decoded:
+        encoded = self.encode(source, mask, dropout=dropout.within("encoder"))
+        memory, state = self.start_decoder(encoded, tokens.shape[1])
+        return self.decode(memory, state, tokens, dropout=dropout.within("decoder"))
+
+    @classmethod
+    def spelled_out(cls, config: ModelConfig) -> ModelConfig:
+        """The same network with its unset settings worked out, so that `ablate` sees its twins."""
+        return config

@@ -1,0 +1,131 @@
+"""A model from its settings, and its weights: their first values, shapes and roles."""
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import traverse_util
+from jaxtyping import Array, PyTree
+
+from nmt_jax.errors import UserError
+from nmt_jax.models.config import ARCHITECTURES, ModelConfig
+from nmt_jax.models.layers.linear import Layer
+from nmt_jax.models.layers.roles import Path, Role, usual_role
+from nmt_jax.models.protocol import Model, Variables
+
+_OTHER_VOCABULARY = 720  # More tokens, in a number that keeps most divisors.
+
+
+def build_model(config: ModelConfig, source_vocab_size: int, target_vocab_size: int) -> Model:
+    """The Flax module that `config` describes."""
+    if config.share_embeddings and source_vocab_size != target_vocab_size:
+        raise UserError("share_embeddings needs one vocabulary for both sides.")
+    return ARCHITECTURES[config.architecture](config, source_vocab_size, target_vocab_size)
+
+
+def check_network(config: ModelConfig) -> None:
+    """Refuses an unknown part, or settings that a part cannot take, before there is a corpus."""
+    variables = expected_weights(build_model(config, 8, 8))
+    if config.clipping and "clipping" not in variables:
+        raise UserError(f"The architecture {config.architecture} has no --model.clipping.")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def initialize(model: Model, key: Array) -> Variables:
+    """Initial weights. Each depends on the key and on its own path alone."""
+    variables = _init(model, key)
+    if model.config.init_range is not None:
+        bound = float(model.config.init_range)  # JAX would refuse a large whole number.
+
+        def uniform(path: Any, weight: Array, role: Role) -> Array:
+            own_key = jax.random.fold_in(key, zlib.crc32(jax.tree_util.keystr(path).encode()))
+            drawn = jax.random.uniform(own_key, weight.shape, minval=-bound, maxval=bound)
+            return weight if role.kind == "gain" else drawn.astype(weight.dtype)
+
+        variables["params"] = jax.tree.map_with_path(
+            uniform, variables["params"], weight_roles(model)
+        )
+    return variables
+
+
+def expected_weights(model: Model) -> Variables:
+    """The shapes and types of a model's weights, which takes no memory."""
+    return jax.tree.map(lambda x: x, _survey(model).variables)
+
+
+def parameter_count(model: Model) -> int:
+    return sum(x.size for x in jax.tree.leaves(expected_weights(model)["params"]))
+
+
+def weight_roles(model: Model) -> PyTree:
+    """A `Role` in the place of each of the model's "params". A stock layer's gets the usual one."""
+    survey, roles = _survey(model), {}
+    for path, x in traverse_util.flatten_dict(survey.variables["params"]).items():
+        if path in survey.declared:
+            roles[path] = survey.declared[path]
+        else:
+            axes = _vocabulary_axes(model, path) if x.ndim > 1 else []
+            roles[path] = usual_role(survey.owners.get(path[:-1]), x.shape, axes)
+    return traverse_util.unflatten_dict(roles)
+
+
+def float_only_weights(model: Model) -> dict[Path, Role]:
+    """The matrices and tables that their layers cannot multiply in 8 bits, such as Flax's own."""
+    model = model.clone(int8=False)
+    survey = _survey(model)
+    return {
+        path: role
+        for path, role in traverse_util.flatten_dict(weight_roles(model)).items()
+        if path not in survey.declared and role.kind not in ("gain", "vector")
+        if getattr(survey.owners.get(path[:-1]), "quantizable", True)
+    }
+
+
+def _init(model: Model, key: Array) -> Variables:
+    def run(model: Model, tokens: Array) -> Array:
+        return model.log_probs(model(tokens, tokens == 0, tokens))
+
+    return dict(model.init(key, jnp.zeros((1, 1), jnp.int32), method=run))
+
+
+class _Survey(NamedTuple):
+    variables: Variables
+    declared: dict[Path, Role]
+    owners: dict[Path, Any]
+
+
+@functools.lru_cache(maxsize=32)
+def _survey(model: Model) -> _Survey:
+    """Traces the model's start, and notes each layer and each declaration on the way."""
+    declared, owners = {}, dict[Path, Any]()
+
+    def note(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        layer = context.module
+        if layer.scope is not None:
+            if layer.path not in owners:  # Not the bound layer, which holds tracers.
+                owners[layer.path] = type(layer) if isinstance(layer, Layer) else layer.clone()
+            if isinstance(layer, Layer) and context.method_name == "declare_weight":
+                given = dict(zip(("name", "role"), arguments, strict=False)) | keywords
+                declared[*layer.path, given["name"]] = given["role"]
+        return method(*arguments, **keywords)
+
+    with nn.intercept_methods(note):
+        variables = jax.eval_shape(lambda: _init(model, jax.random.key(0)))
+    return _Survey(variables, declared, owners)
+
+
+def _vocabulary_axes(model: Model, path: Path) -> list[bool]:
+    """Those that grow with the vocabulary. Its size alone could be a hidden layer's too."""
+    larger = model.clone(
+        source_vocab_size=model.source_vocab_size + _OTHER_VOCABULARY,
+        target_vocab_size=model.target_vocab_size + _OTHER_VOCABULARY,
+    )
+    ours, theirs = (
+        traverse_util.flatten_dict(_survey(x).variables["params"]) for x in (model, larger)
+    )
+    return [
+        a != b for a, b in zip(ours[path].shape, theirs.get(path, ours[path]).shape, strict=True)
+    ]

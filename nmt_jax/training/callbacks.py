@@ -1,0 +1,60 @@
+"""Your own code in a run, called before each line of `metrics.jsonl` is written."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nmt_jax.bundle import Bundle
+from nmt_jax.errors import UserError
+
+
+@dataclasses.dataclass
+class Moment:
+    """A run after one of its steps.
+
+    Attributes:
+        metrics: The step's line. It has "dev_bleu" and "dev_perplexity" if dev was just scored.
+        history: The earlier lines, those from before a resume too.
+    """
+
+    step: int
+    metrics: dict[str, Any]
+    history: Sequence[dict[str, Any]] = dataclasses.field(repr=False)
+    _fetch: Callable[[], Bundle] = dataclasses.field(repr=False)
+    _stop_reason: str | None = None
+
+    def bundle(self) -> Bundle:
+        """A copy of the model as it is now. `Translator(moment.bundle())` runs it."""
+        return self._fetch()
+
+    def record(self, name: str, value: Any) -> None:
+        """Adds a number to the line, and so to TensorBoard."""
+        if name in self.metrics:
+            raise UserError(f"The line of step {self.step} already has a metric {name!r}.")
+        if np.ndim(value) or not isinstance(np.asarray(value).item(), numbers.Real):
+            raise UserError(f"The metric {name!r} must be one number, not {value!r:.80}.")
+        self.metrics[name] = float(value)
+
+    def stop(self, reason: str = "a callback asked for it") -> None:
+        """Ends the run at this step, as a limit would: it is scored, saved and finished."""
+        self._stop_reason = str(reason) or "a callback asked for it"
+
+
+Callback = Callable[[Moment], object]
+
+
+def call_back(
+    callbacks: Sequence[Callback],
+    line: dict[str, Any],
+    history: Sequence[dict[str, Any]],
+    fetch: Callable[[], Bundle],
+) -> tuple[dict[str, Any], str | None]:
+    """What the callbacks add to the line, and why they stop the run if they do."""
+    moment = Moment(line["step"], dict(line), history, functools.cache(fetch))
+    for callback in callbacks:
+        callback(moment)
+    return {x: moment.metrics[x] for x in moment.metrics if x not in line}, moment._stop_reason

@@ -1,0 +1,66 @@
+"""One update, put together from a run's settings: its objective, optimiser and devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from nmt_jax.data import Batch, Tokenizer
+from nmt_jax.models import Model
+from nmt_jax.models.protocol import Variables
+from nmt_jax.models.weights import expected_weights
+from nmt_jax.training.config import RunConfig, TrainConfig
+from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.devices.pipeline.strategy import Pipelined
+from nmt_jax.training.objectives.protocol import OBJECTIVES, ObjectiveConfig
+from nmt_jax.training.updates.freezing import frozen_weights
+from nmt_jax.training.updates.optimizers import Optimizer
+
+Prepare = Callable[[Variables, Batch, int], PyTree]
+"""From the weights, a batch and the step to what the objective reads."""
+
+
+def for_training(model: Model, settings: TrainConfig, platform: str) -> Model:
+    return model.clone(dtype=jnp.dtype(settings.precision_on(platform)), remat=settings.remat)
+
+
+def make_objective(config: ObjectiveConfig, model: Model, tokenizer: Tokenizer) -> Any:
+    return OBJECTIVES[config.kind](model, *[tokenizer] * config.draws_samples, config=config)
+
+
+def make_optimizer(config: RunConfig, model: Model, roles: PyTree) -> Optimizer:
+    pattern = config.train.freeze
+    frozen = frozen_weights(pattern, expected_weights(model)["params"]) if pattern else None
+    return Optimizer(config.optimizer, roles, frozen=frozen, dtype=model.dtype)
+
+
+def make_update(
+    config: RunConfig,
+    model: Model,
+    optimizer: Optimizer,
+    tokenizer: Tokenizer,
+    devices: Sequence[Any],
+) -> tuple[Prepare, DataParallel]:
+    options: dict[str, Any] = {
+        "seed": config.train.seed,
+        "micro_batches": config.train.micro_batches,
+        "row_multiple": config.train.pad_to_on(devices[0].platform),
+        "dtype": model.dtype,
+        "devices": devices,
+    }
+    if (stages := config.train.model_parallel) > 1:
+        options |= {"stages": stages, "pieces": config.train.pipeline_pieces}
+        return _unchanged, Pipelined(model, config.objective, optimizer, **options)
+    objective = make_objective(config.objective, model, tokenizer)
+    strategy = DataParallel(objective, optimizer, **options)
+    if not config.objective.draws_samples:
+        return _unchanged, strategy
+    sample = strategy.map(objective.sample)
+    return lambda weights, batch, step: objective.reward(
+        batch, sample(weights, batch, step)
+    ), strategy
+
+
+def _unchanged(variables: Variables, batch: Batch, step: int) -> Batch:
+    return batch
