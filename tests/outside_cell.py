@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from nmt_jax.models import Cell, register_cell
 
 
-@register_cell("gru")
+@register_cell("outside_gru")
 class GRU(Cell):
     gates = 3
     states = 1

@@ -9,12 +9,24 @@ import importlib
 import inspect
 import io
 import re
+from unittest import mock
 
 import nmt_jax_cli
+from nmt_jax.registry import Registry
 from tests.tiny import ROOT
 
-MODULES = ["ablation", "bundle", "data", "decoding", "evaluation", "importers", "models"]
-MODULES = ["nmt_jax", *(f"nmt_jax.{x}" for x in [*MODULES, "planning", "training", "tuning"])]
+MODULES = [
+    "ablation",
+    "bundle",
+    "contracts",
+    "data",
+    "decoding",
+    "evaluation",
+    "importers",
+    "models",
+]
+MODULES += ["planning", "training", "tuning"]
+MODULES = ["nmt_jax", *(f"nmt_jax.{x}" for x in MODULES)]
 PINNED, REFERENCE = ROOT / "tests/fixtures/public_surface.txt", ROOT / "docs/flags.md"
 
 
@@ -28,6 +40,7 @@ def arguments(name, function):
     yield name
     parameters = inspect.signature(function).parameters.values()
     given = [x for x in parameters if x.name not in ("self", "parent", "name")]  # Two are Flax's.
+    given = [x for x in given if not x.name.startswith("_")]
     for i, x in enumerate(given):
         place = x.kind.description if x.kind != x.POSITIONAL_OR_KEYWORD else f"number {i + 1}"
         yield f"{name}({x.name}): {place}{'' if x.default is x.empty else ', optional'}"
@@ -51,7 +64,16 @@ def documented_members():
 
 
 def help_of(command):
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+    """Without the parts that other tests have registered."""
+
+    def packaged(registry, names=Registry.names):
+        return list(filter(registry.is_packaged, names(registry)))
+
+    with (
+        mock.patch.object(Registry, "names", packaged),
+        contextlib.redirect_stdout(io.StringIO()) as text,
+        contextlib.suppress(SystemExit),
+    ):
         importlib.import_module(f"experiments.{command}").main(["--help"])
     return text.getvalue()
 

@@ -37,7 +37,7 @@ def test_one_batch_size_replaces_the_other():
         ("model.dropout", "1", "below 1"),
         ("model.dropout", "nan", "finite"),
         ("model.residual", "maybe", "true or false"),
-        ("optimizer.kind", "lion", "one of muon, adam, sgd"),
+        ("optimizer.kind", "tiger", "one of muon, adam, sgd.*--import"),
     ],
 )
 def test_a_bad_value_is_named(name, value, message):

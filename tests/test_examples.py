@@ -1,9 +1,11 @@
+import math
 import re
 
 import pytest
 
-from examples import classifier, fine_tune, new_attention, own_loop, own_search
+from examples import classifier, fine_tune, new_attention, own_loop, own_search, own_training, probe
 from tests.tiny import tiny_run
+from tests.training.watching import metrics
 
 
 def figures(capsys):
@@ -46,3 +48,19 @@ def test_fine_tuning_the_built_in_model(tmp_path, capsys):
     fine_tune.main(tmp_path)
     before, after = capsys.readouterr().out.splitlines()
     assert before.endswith("the cat?") and after.endswith("the jack?")
+
+
+def test_ones_own_loss_optimiser_and_callback(tmp_path, capsys):
+    config = tiny_run(tmp_path, {"train.eval_every": 2, "objective.label_smoothing": 0})
+    own_training.main(config.update({"objective.covering.weight": 2}), tmp_path / "run", bleu=0)
+    assert "Stopped after 2 steps" in capsys.readouterr().out
+    line = metrics(tmp_path / "run")[-1]
+    assert line["example_log_prob"] < 0 < line["unread"]
+    assert line["loss"] == pytest.approx(math.log(line["train_perplexity"]) + 2 * line["unread"])
+
+
+def test_probing_finds_the_word_that_was_changed(capsys):
+    probe.main()
+    rows = [x.split() for x in capsys.readouterr().out.splitlines() if x.startswith("  ")]
+    assert min(rows[:9], key=lambda x: x[1])[0] == "▁meat"
+    assert max(rows[9:], key=lambda x: x[1])[0] == "▁pes"

@@ -9,12 +9,13 @@ from tests.tiny import ROOT, python
 # A module may import only from later rows, and from itself.
 LAYERS = [
     ["experiments"],
-    ["ablation", "planning"],
+    ["ablation", "contracts", "planning"],
     ["training", "tuning"],
     ["translator", "importers"],
-    ["bundle", "inference"],
+    ["bundle", "inference", "probing"],
     ["models", "decoding", "data", "evaluation"],
-    ["config", "files", "progress", "recipes", "registry"],
+    ["registry"],
+    ["config", "files", "progress", "recipes"],
     ["errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

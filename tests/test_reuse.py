@@ -70,7 +70,7 @@ def test_the_decoder_cell_and_beam_search_in_a_captioner():
 def test_an_outside_cell_is_registered_trained_saved_and_reloaded(architecture, tmp_path):
     import tests.outside_cell  # noqa: F401
 
-    changes = {"model.cell": "gru", "model.architecture": architecture, "model.layers": 1}
+    changes = {"model.cell": "outside_gru", "model.architecture": architecture, "model.layers": 1}
     workdir = tmp_path / "run"
     train(
         tiny_run(tmp_path, changes | {"train.max_steps": 30, "schedule.learning_rate": 0.1}),
@@ -85,6 +85,6 @@ def test_an_outside_cell_is_registered_trained_saved_and_reloaded(architecture, 
     if architecture == "cs224n":
         command = "-m", "experiments.translate", f"--model_dir={workdir}"
         refused = python(*command, stdin=b"El gato.\n")
-        assert refused.returncode == 1 and b"Unknown cell 'gru'" in refused.stderr
+        assert refused.returncode == 1 and b"Unknown cell 'outside_gru'" in refused.stderr
         reloaded = python(*command, "--import=tests.outside_cell", stdin=b"El gato.\n")
         assert reloaded.stdout.decode() == translator.translate(["El gato."])[0] + "\n"

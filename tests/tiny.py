@@ -9,12 +9,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from nmt_jax.bundle import Bundle, BundleConfig, expected_weights, model_for
+from nmt_jax.bundle import Bundle, BundleConfig, model_for
 from nmt_jax.data import TokenizerConfig, Tokenizers, toy
-from nmt_jax.models import ModelConfig, build_model
+from nmt_jax.models import ModelConfig, build_model, weight_roles
+from nmt_jax.models.weights import expected_weights
 
 ROOT = Path(__file__).parent.parent
 ARCHITECTURES = ["cs224n", "gnmt", "gnmt_v2"]
+WIRINGS = [*ARCHITECTURES, "rnmt_plus"]  # For tests of the networks themselves.
 VOCAB = 12
 
 toy_splits = functools.cache(toy.generate)
@@ -28,9 +30,20 @@ def random_weights(model, seed=0, scale=0.5):
     return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes) | {"params": params}
 
 
+def model_config(architecture, settings):
+    heads = {"rnmt_plus.heads": 2} if architecture == "rnmt_plus" else {}
+    return ModelConfig(architecture=architecture).update(heads | settings)
+
+
+def optimizer_for(model, **settings):
+    from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
+
+    return Optimizer(OptimizerConfig(**settings), weight_roles(model))
+
+
 def tiny_model(architecture, **settings):
     settings = {"embed_size": 5, "hidden_size": 6, "layers": 3, "dropout": 0.0} | settings
-    model = build_model(ModelConfig(architecture=architecture, **settings), VOCAB, VOCAB)
+    model = build_model(model_config(architecture, settings), VOCAB, VOCAB)
     return model, random_weights(model)
 
 
@@ -41,7 +54,7 @@ def toy_tokenizers(kind="wordpiece", vocab_size=400):
 
 def random_bundle(architecture="cs224n", kind="word", seed=0, **settings):
     settings = {"embed_size": 6, "hidden_size": 6, "layers": 2} | settings
-    model = ModelConfig(architecture=architecture, **settings)
+    model = model_config(architecture, settings)
     tokenizers = toy_tokenizers(kind)
     variables = random_weights(model_for(model, tokenizers), seed)
     return Bundle(BundleConfig(model=model), variables, tokenizers)
@@ -65,6 +78,13 @@ def tiny_run(folder, changes=()):
     settings["train.precision"] = "float32"  # On every kind of device.
     settings |= write_corpus(folder) if folder else {}
     return RunConfig.from_recipe("quickstart").update(settings).update(changes)
+
+
+def bag_run(folder, changes=()):
+    """`tiny_run` with the outside model, for tests in which the network does not matter."""
+    import tests.outside_model  # noqa: F401
+
+    return tiny_run(folder, {"model.architecture": "bag"}).update(changes)
 
 
 def python(*arguments, stdin=b"", cwd=ROOT, **environment):

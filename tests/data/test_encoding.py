@@ -18,7 +18,7 @@ PAIRS = toy_splits().dev
 
 
 def encoded(pairs, tokenizers, folder, max_length=100):
-    sides = encode_corpus(Corpus.of(pairs.__iter__), tokenizers, max_length, Cache(folder))
+    sides = encode_corpus(Corpus.of(pairs.__iter__), tokenizers, max_length, Cache(folder))[:2]
     return [[ids.tolist() for ids in side.take(range(len(side.lengths)))] for side in sides]
 
 
@@ -68,11 +68,11 @@ def test_the_cache_is_keyed_by_content_and_settings(tmp_path):
     assert entries(path) == [3, 4]
 
 
-def test_a_users_tokenizer_may_change_between_runs(tmp_path, monkeypatch):
+def test_a_users_tokenizer_may_change_between_runs(tmp_path):
     class Mine(WordTokenizer):
         pass
 
-    monkeypatch.setitem(base.TOKENIZERS._parts, "mine", Mine)
+    base.register_tokenizer("mine")(Mine)
     pairs, tokenizers = [Pair("a b", "b a")], Tokenizers(Mine("ab"), Mine("ab"))
     assert encoded(pairs, tokenizers, tmp_path)[0] == [[4, 5]]
     Mine.split = lambda self, text: text.split()[::-1]

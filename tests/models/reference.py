@@ -1,4 +1,4 @@
-"""The three wirings in plain NumPy, one sentence and one step at a time, from their equations."""
+"""The wirings in plain NumPy, one sentence and one step at a time, from their equations."""
 
 from typing import NamedTuple
 
@@ -112,3 +112,44 @@ def gnmt(params, source, tokens, residual, bounds=UNBOUNDED, *, v2=False, mistak
 
 def gnmt_v2(*arguments, **options):
     return gnmt(*arguments, v2=True, **options)
+
+
+class NormalizedLSTM(LSTM):
+    def __init__(self, weights):
+        super().__init__(weights, UNBOUNDED)
+        self.gain = weights["gain"]
+
+    def __call__(self, *inputs):
+        gates = np.split(np.concatenate([*inputs, self.h]) @ self.w, 4)
+        normalized = np.concatenate([(x - x.mean()) / np.sqrt(x.var() + 1e-5) for x in gates])
+        i, f, g, o = np.split(self.gain * normalized + self.b, 4)
+        self.c = sigmoid(f) * self.c + sigmoid(i) * np.tanh(g)
+        self.h = sigmoid(o) * self.c
+        return self.h
+
+
+def rnmt_plus(params, source, tokens, residual):
+    encoder, decoder = params["encoder"], params["decoder"]
+    x = params["source_embedding"][source]
+    for depth in range(1, len(encoder)):
+        layer = encoder[f"layer_{depth}"]
+        forward, backward = NormalizedLSTM(layer["forward"]), NormalizedLSTM(layer["backward"])
+        m = np.hstack([[forward(e) for e in x], [backward(e) for e in x[::-1]][::-1]])
+        x = m + x if residual and depth >= 3 else m
+    xs, heads = x @ encoder["projection_kernel"], decoder["attention"]
+    bottom, *upper = (NormalizedLSTM(decoder[f"layer_{i}"]) for i in range(1, len(decoder)))
+
+    def read(q, head, share):
+        return (
+            softmax(np.tanh(q @ head["query_kernel"] + xs @ head["key_kernel"]) @ head["v"]) @ share
+        )
+
+    outputs = []
+    for y in params["target_embedding"][tokens]:
+        x = bottom(y)
+        shares = enumerate(np.hsplit(xs, len(heads)), start=1)
+        a = np.concatenate([read(x, heads[f"head_{i}"], share) for i, share in shares])
+        for depth, lstm in enumerate(upper, start=2):
+            x = lstm(x, a) + (x if residual and depth >= 3 else 0)
+        outputs.append(softmax(np.concatenate([x, a]) @ params["softmax_kernel"]))
+    return np.array(outputs)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from nmt_jax import UserError
-from nmt_jax.bundle import expected_weights
-from nmt_jax.models import ModelConfig, build_model, initialize
+from nmt_jax.models import Dropout, ModelConfig, build_model, initialize
+from nmt_jax.models.weights import expected_weights
 from nmt_jax.training import RunConfig
 from tests.models import reference
-from tests.tiny import ARCHITECTURES, random_weights, tiny_model
+from tests.tiny import WIRINGS, random_weights, tiny_model
 
 SOURCE, TOKENS = np.array([4, 9, 5, 11, 7]), np.array([1, 6, 8, 4, 10, 5])
 PLAIN = {"tie_embeddings": False, "share_embeddings": False, "layers": 4}
@@ -23,7 +23,7 @@ def probabilities(model, variables):
 
 
 @pytest.mark.parametrize("residual", [True, False])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", WIRINGS)
 def test_four_layers_equal_numpy(architecture, residual):
     model, _ = tiny_model(architecture, residual=residual, **PLAIN)
     variables = random_weights(model, scale=1.0)  # Sharp attention, on which the query matters.
@@ -31,7 +31,7 @@ def test_four_layers_equal_numpy(architecture, residual):
     ours = probabilities(model, variables)
     np.testing.assert_allclose(ours, wiring(*arguments, residual), rtol=5e-5)
     assert not np.allclose(ours, wiring(*arguments, not residual), rtol=1e-2)
-    for mistake in ("top layer", "other step") if architecture != "cs224n" else ():
+    for mistake in ("top layer", "other step") if architecture.startswith("gnmt") else ():
         assert not np.allclose(ours, wiring(*arguments, residual, mistake=mistake), rtol=5e-4)
 
 
@@ -43,6 +43,18 @@ def test_the_decoder_has_its_own_depth(layers, decoder_layers):
     assert (len(params["encoder"]), len(params["decoder"])) == (layers, decoder_layers)
     expected = reference.gnmt(params, SOURCE, TOKENS, residual=True)
     np.testing.assert_allclose(probabilities(model, variables), expected, rtol=2e-5)
+
+
+def test_rnmt_plus_drops_attention_by_position_whatever_the_padding():
+    dropout = Dropout.for_rows(0.5, jax.random.key(0), np.arange(2))
+    small, large = (dropout.of_pairs(np.ones(x), "head") for x in ((2, 20, 30), (2, 24, 32)))
+    np.testing.assert_array_equal(small, large[:, :20, :30])
+    assert len(np.unique(small.reshape(40, 30), axis=0)) == 40 and 0.9 < small.mean() < 1.1
+
+
+def test_rnmt_plus_refuses_heads_that_do_not_divide_its_width():
+    with pytest.raises(UserError, match="heads=4 must divide"):
+        tiny_model("rnmt_plus", **{"rnmt_plus.heads": 4})
 
 
 def test_tied_embeddings_are_the_output_layer_and_scaled_inputs():

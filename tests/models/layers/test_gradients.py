@@ -40,7 +40,10 @@ def gradient(model, variables):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("cs224n", {"layers": 1, "decoder_layers": 2, "attention": "normalized", "cell": "gru"}),
+        (
+            "cs224n",
+            {"layers": 1, "decoder_layers": 2, "attention": "normalized", "cell": "outside_gru"},
+        ),
         ("gnmt", {"layers": 1, "clipping": True}),
     ],
 )

@@ -1,5 +1,6 @@
 """Tests that need four devices. `test_pipeline.py` runs them in a process that has them."""
 
+import dataclasses
 import functools
 import re
 
@@ -8,22 +9,21 @@ import numpy as np
 import pytest
 
 from nmt_jax import UserError
-from nmt_jax.bundle import expected_weights
 from nmt_jax.data.batching import make_batch
 from nmt_jax.models import ModelConfig, build_model
+from nmt_jax.models.weights import expected_weights
 from nmt_jax.training import MaximumLikelihood, ObjectiveConfig, RunConfig, train
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.devices.mesh import STAGE
 from nmt_jax.training.devices.pipeline import schedule
 from nmt_jax.training.devices.pipeline.strategy import Pipelined
-from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
-from tests.tiny import random_weights, tiny_run
+from nmt_jax.training.updates.freezing import frozen_weights
+from tests.tiny import optimizer_for, random_weights, tiny_run
 from tests.training.watching import metrics, state_at
 
 SOURCES = [[4], [5, 6, 7], [8, 9], [4, 8, 8], [7, 6]]
 TARGETS = [[4, 5], [6, 8, 7, 4, 5], [7, 8, 4], [8], [5, 5, 6, 7]]
 BATCH = make_batch(SOURCES, TARGETS, 5, (3, 6))
-MUON = Optimizer(OptimizerConfig(weight_decay=0.1))
 
 
 def assert_close(ours, expected, atol=2e-5):
@@ -42,29 +42,35 @@ def three_updates(strategy, variables):
 
 
 @pytest.mark.parametrize(
-    ("settings", "layouts"),
+    ("settings", "layouts", "freeze"),
     [
         # The stages divide neither vocabulary, and one of four has only padding of the target's.
         (
             {"architecture": "gnmt", "layers": 5, "decoder_layers": 6, "tie_embeddings": False},
             [(4, 4, {}), (2, 4, {"pieces": 3})],
+            None,
         ),
         (
             {"architecture": "gnmt_v2", "layers": 1, "decoder_layers": 4, "clipping": True},
             [(2, 2, {"micro_batches": 2})],
+            None,
         ),
+        # One of the two layers that share an array is frozen.
+        ({"architecture": "rnmt_plus", "layers": 3, "rnmt_plus.heads": 1}, [(2, 2, {})], "layer_3"),
     ],
-    ids=["gnmt", "gnmt_v2"],
+    ids=["gnmt", "gnmt_v2", "rnmt_plus"],
 )
-def test_losses_gradients_and_updates_equal_one_devices(settings, layouts):
+def test_losses_gradients_and_updates_equal_one_devices(settings, layouts, freeze):
     sizes = {"embed_size": 5, "hidden_size": 6, "share_embeddings": False, "dropout": 0.3}
-    model = build_model(ModelConfig(**sizes, **settings), 11, 9)
+    model = build_model(ModelConfig().update(sizes | settings), 11, 9)
     variables, devices = random_weights(model), jax.devices()
-    alone = DataParallel(MaximumLikelihood(model), MUON, seed=3, devices=devices[:1])
+    frozen = frozen_weights(freeze, variables["params"]) if freeze else None
+    muon = dataclasses.replace(optimizer_for(model, weight_decay=0.1), frozen=frozen)
+    alone = DataParallel(MaximumLikelihood(model), muon, seed=3, devices=devices[:1])
     expected = three_updates(alone, variables)
     for stages, count, options in layouts:
         options |= {"stages": stages, "seed": 3, "devices": devices[:count]}
-        staged = Pipelined(model, ObjectiveConfig(), MUON, **options)
+        staged = Pipelined(model, ObjectiveConfig(), muon, **options)
         assert_close(three_updates(staged, variables), expected)
 
 
@@ -118,7 +124,8 @@ def test_three_stages_on_four_devices_are_refused(tmp_path):
 
 def test_gnmt_paper_is_spread_stays_so_and_lowers():
     config = RunConfig.from_recipe("gnmt_paper")
-    model, optimizer = build_model(config.model, 32_000, 32_000), Optimizer(config.optimizer)
+    model = build_model(config.model, 32_000, 32_000)
+    optimizer = optimizer_for(model, kind="adam")
     strategy = Pipelined(model, config.objective, optimizer, stages=4, seed=0)
     weights = expected_weights(model)
     count = sum(x.size for x in jax.tree.leaves(weights))

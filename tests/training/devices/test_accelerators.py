@@ -16,11 +16,10 @@ from nmt_jax.models.layers import softmax
 from nmt_jax.training import MaximumLikelihood, RunConfig, reporting, train
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
-from tests.tiny import ARCHITECTURES, VOCAB, tiny_model, tiny_run
+from tests.tiny import ARCHITECTURES, VOCAB, WIRINGS, optimizer_for, tiny_model, tiny_run
 from tests.training.watching import before_step
 
 BATCH = make_batch([[4, 9, 5], [7, 7]], [[6, 8, 4, 10, 5, 5], [5]], 3, (3, 7))
-OPTIMIZER = Optimizer(OptimizerConfig())
 COLLECTIVES = re.compile("psum|pmean|pmax|all_gather|all_to_all|ppermute|reduce_scatter")
 
 
@@ -28,7 +27,9 @@ def traced_step(architecture):
     """The step's two programs, in mixed precision and with micro-batches."""
     model, variables = tiny_model(architecture, dropout=0.1)
     objective = MaximumLikelihood(model.clone(dtype=jnp.bfloat16))
-    strategy = DataParallel(objective, OPTIMIZER, seed=0, micro_batches=2, dtype=jnp.bfloat16)
+    strategy = DataParallel(
+        objective, optimizer_for(model), seed=0, micro_batches=2, dtype=jnp.bfloat16
+    )
     return strategy.trace(strategy.outline(variables), BATCH)
 
 
@@ -40,7 +41,7 @@ def operations(jaxpr, in_loop=False):
             yield from operations(inner, in_loop or equation.primitive.name in ("scan", "while"))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", WIRINGS)
 def test_the_step_lowers_and_has_no_collective_inside_a_loop(architecture):
     gradient, update = traced_step(architecture)
     for program in (gradient, update):
@@ -87,7 +88,7 @@ class OwnProduct(MultiplicativeAttention):
 @pytest.mark.parametrize("attention", ["additive", "with a product of its own"])
 def test_float32_products_are_exact_on_every_device(attention):
     model, variables = tiny_model("cs224n", layers=1, attention=attention)
-    strategy = DataParallel(MaximumLikelihood(model), OPTIMIZER, seed=0)
+    strategy = DataParallel(MaximumLikelihood(model), optimizer_for(model), seed=0)
     arrays = BATCH.source, np.ones(3, np.int32), np.zeros((3, 2), np.uint32), {}
     static = {"models": (model,), "never_output": (), "beam_size": 2, "max_length": 9}
     with jax.default_matmul_precision(None):
@@ -108,9 +109,7 @@ def test_float32_products_are_exact_on_every_device(attention):
 @pytest.mark.parametrize("sgd", [False, True])
 def test_after_the_switch_to_sgd_no_moment_is_computed(sgd):
     model, variables = tiny_model("cs224n", layers=1)
-    strategy = DataParallel(
-        MaximumLikelihood(model), Optimizer(OptimizerConfig(kind="adam")), seed=0
-    )
+    strategy = DataParallel(MaximumLikelihood(model), optimizer_for(model, kind="adam"), seed=0)
     update = strategy.trace(strategy.outline(variables), BATCH, sgd)[1]
     assert (" power(" in update.lower().compile().as_text()) != sgd  # Adam's correction of bias.
 
@@ -118,14 +117,16 @@ def test_after_the_switch_to_sgd_no_moment_is_computed(sgd):
 @pytest.mark.parametrize(("rows", "padded"), [(3, 3), (16, 16), (17, 24)])
 def test_rows_are_padded_to_whole_tiles_unless_they_are_few(rows, padded):
     devices = jax.devices()[:1]
-    strategy = DataParallel(None, OPTIMIZER, seed=0, row_multiple=8, devices=devices)
+    strategy = DataParallel(
+        None, Optimizer(OptimizerConfig(), None), seed=0, row_multiple=8, devices=devices
+    )
     batch, numbers = strategy._divide(make_batch([[4]] * rows, [[5]] * rows, rows, (2, 2)))
     assert numbers.shape == (1, 1, padded) and np.count_nonzero(batch.source) == rows
 
 
 def test_a_step_donates_the_weights_and_the_optimiser():
     model, variables = tiny_model("cs224n", layers=1)
-    strategy = DataParallel(MaximumLikelihood(model), OPTIMIZER, seed=0)
+    strategy = DataParallel(MaximumLikelihood(model), optimizer_for(model), seed=0)
     state = strategy.place(OPTIMIZER.init(variables))
     strategy.step(state, BATCH, 0, 0.1, False)
     assert all(x.is_deleted() for x in jax.tree.leaves(state))

@@ -17,7 +17,7 @@ from tests.tiny import python, tiny_model, tiny_run
 
 # 3 target tokens in the first row, 40 in the last, and a number of rows that 2 and 4 do not divide.
 UNEVEN = make_batch([[4], [5, 6, 7], [8, 9]], [[4, 5], [6] * 9, [7, 8, 9] * 13], 3, (3, 40))
-SGD = Optimizer(OptimizerConfig(kind="sgd", clip_norm=None))  # Neither hides a wrong scale.
+SGD = Optimizer(OptimizerConfig(kind="sgd", clip_norm=None), None)  # Nothing hides a wrong scale.
 
 
 @functools.cache

@@ -2,12 +2,12 @@ import jax
 import numpy as np
 import pytest
 
+import examples.own_training  # noqa: F401
 from nmt_jax import UserError
 from nmt_jax.training import train
 from nmt_jax.training.devices.pipeline.layout import Layout
 from nmt_jax.training.devices.pipeline.schedule import IDLE, schedule
-from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
-from tests.tiny import python, tiny_model, tiny_run
+from tests.tiny import optimizer_for, python, tiny_model, tiny_run
 from tests.training.watching import assert_identical
 
 
@@ -44,7 +44,7 @@ def test_any_state_comes_back_from_any_number_of_stages(kind):
         layers, decoder_layers, stages = map(int, rng.integers(1, 8, 3))
         settings = {"layers": layers, "decoder_layers": decoder_layers, "tie_embeddings": False}
         model, variables = tiny_model("gnmt", **settings)
-        like = jax.eval_shape(Optimizer(OptimizerConfig(kind=kind)).init, variables)
+        like = jax.eval_shape(optimizer_for(model, kind=kind).init, variables)
         state, layout = jax.tree.map(lambda x: rng.random(x.shape), like), Layout(model, stages)
         assert_identical(layout.from_stages(layout.to_stages(state)), state)
 
@@ -53,6 +53,8 @@ def test_any_state_comes_back_from_any_number_of_stages(kind):
     ("changes", "message"),
     [
         ({}, "gnmt or gnmt_v2. With cs224n, it can only be 1"),
+        ({"model.architecture": "gnmt", "optimizer.kind": "lion"}, "several layers as one"),
+        ({"model.architecture": "gnmt", "objective.kind": "covering"}, "that a stage lacks"),
         ({"model.architecture": "gnmt"}, "does not divide .* It can be: 1"),
     ],
 )

@@ -3,17 +3,17 @@ import numpy as np
 import optax
 import pytest
 
+from nmt_jax.models import Role
 from nmt_jax.training import RunConfig
 from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
 from nmt_jax.training.updates.schedules import Plateau, ScheduleConfig, learning_rate, uses_sgd
 
 RNG = np.random.default_rng(0)
-SHAPES = {
-    "input_kernel": (24, 8),
-    "softmax_kernel": (8, 9),
-    "target_embedding": (9, 8),
-    "bias": (8,),
-}
+# The names are misleading on purpose.
+SHAPES = {"inner": (24, 8), "top_kernel": (8, 9), "table": (9, 8), "bias": (8,), "scale": (8,)}
+ROLES = dict(
+    zip(SHAPES, map(Role, ["matrix", "output", "embedding", "vector", "gain"]), strict=True)
+)
 PARAMS, GRADIENT = (
     {name: RNG.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
     for _ in range(2)
@@ -22,7 +22,7 @@ PARAMS, GRADIENT = (
 
 def step(gradient=GRADIENT, sgd=False, **settings):
     """What one update at rate 1 subtracts, with the states before and after."""
-    optimizer = Optimizer(OptimizerConfig(**settings))
+    optimizer = Optimizer(OptimizerConfig(**settings), ROLES)
     before = optimizer.init({"params": PARAMS})
     after, _ = jax.jit(optimizer.update)(before, gradient, 1.0, sgd)
     return optax.tree.sub(PARAMS, after.variables["params"]), before, after
@@ -35,11 +35,28 @@ def test_the_switch_gives_plain_clipped_sgd():
 
 
 def test_muon_evens_out_inner_matrices_and_leaves_the_rest_to_adam():
-    uneven = GRADIENT | {"input_kernel": GRADIENT["input_kernel"] * np.geomspace(1, 10, 8)[None]}
+    uneven = GRADIENT | {"inner": GRADIENT["inner"] * np.geomspace(1, 10, 8)[None]}
     change = step(uneven, kind="muon")[0]
-    assert np.linalg.cond(uneven["input_kernel"]) > 8 and np.linalg.cond(change["input_kernel"]) < 2
-    for name in SHAPES.keys() - {"input_kernel"}:
+    assert np.linalg.cond(uneven["inner"]) > 8 and np.linalg.cond(change["inner"]) < 2
+    for name in SHAPES.keys() - {"inner"}:
         np.testing.assert_allclose(change[name], np.sign(GRADIENT[name]), atol=1e-3)
+
+
+def test_muon_takes_the_heads_of_a_matrix_together():
+    heads = {"w": GRADIENT["inner"].reshape(24, 2, 4)}
+    optimizer = Optimizer(OptimizerConfig(clip_norm=None), {"w": Role("matrix", outputs=2)})
+    after, _ = optimizer.update(
+        optimizer.init({"params": optax.tree.zeros_like(heads)}), heads, 1.0, False
+    )
+    change = -after.variables["params"]["w"].reshape(24, 8)
+    np.testing.assert_allclose(change, step(clip_norm=None)[0]["inner"], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["muon", "adam"])
+def test_weight_decay_spares_only_gains(kind):
+    change = step(optax.tree.zeros_like(GRADIENT), kind=kind, weight_decay=0.1)[0]
+    for name in SHAPES:
+        np.testing.assert_allclose(change[name], 0.1 * PARAMS[name] * (name != "scale"), atol=1e-6)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
