@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: quickstart test lint wheel-check accelerator-check opennmt
+.PHONY: quickstart test test-quick lint wheel-check accelerator-check opennmt
 
 quickstart: .venv/installed
 	$(BIN)/python -m experiments.train --recipe=quickstart --workdir=runs/quickstart
@@ -17,6 +17,14 @@ quickstart: .venv/installed
 
 test: .venv/installed-$(EXTRAS)
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# About a minute: text, search, scores, the equations, settings and the seams.
+QUICK := data/test_batching data/test_reading data/test_tokenizers decoding/test_beam \
+	evaluation/test_metrics models/test_equations models/test_weights test_config test_probing \
+	training/test_callbacks training/updates/test_optimization training/updates/test_freezing
+
+test-quick: .venv/installed-$(EXTRAS)
+	$(BIN)/python -m pytest -n 2 $(QUICK:%=tests/%.py)
 
 lint: .venv/installed-$(EXTRAS)
 	$(BIN)/ruff check .
