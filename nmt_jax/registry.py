@@ -11,6 +11,9 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 Idle = Callable[[Any], Mapping[str, str]]
 
+on_replacement: list[Callable[[], object]] = []
+"""Called when a name gets another part, to forget what was compiled with the old one."""
+
 _registering_modules: list[str] = []
 
 
@@ -61,6 +64,9 @@ class Registry(Generic[Part]):
             # A part may replace its earlier self, as when a notebook cell runs again.
             if known != _origin(part) and not yields:
                 raise UserError(f"The {self._kind} name {name!r} is taken by {known[1]}.")
+            if name in self._entries and self._entries[name].part is not part:
+                for forget in on_replacement:
+                    forget()
             self._entries[name] = _Entry(part, settings, idle)
             _registering_modules.append(_origin(part)[0])
             return part

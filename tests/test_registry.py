@@ -4,23 +4,26 @@ import dataclasses
 import json
 
 import pytest
+from flax import linen as nn
 
 from experiments import train as command
-from nmt_jax import Settings, Translator, UserError, setting
+from nmt_jax import Settings, Translator, UserError, registry, setting
 from nmt_jax.config import as_text
 from nmt_jax.data import load_splits, register_data_set
 from nmt_jax.models import (
     LSTM,
+    Encoder,
     ModelConfig,
     MultiplicativeAttention,
     build_model,
+    register_architecture,
     register_attention,
     register_cell,
 )
 from nmt_jax.models.weights import expected_weights
 from nmt_jax.registry import Registry
 from nmt_jax.training import RunConfig, train
-from tests.outside_model import BagSettings
+from tests.outside_model import BagOfWords, BagSettings
 from tests.tiny import bag_run, python
 
 
@@ -68,6 +71,35 @@ def test_a_layer_reads_its_settings(kind):
     assert decoder["layer_1" if kind == "cell" else "attention"]["mark"].shape == (7,)
 
 
+def test_so_does_one_that_an_architecture_builds_itself():
+    @register_architecture("with_an_encoder", settings=BagSettings)
+    class Own(BagOfWords):
+        @nn.compact
+        def encode(self, source, mask, *, dropout):
+            Encoder(2, cell=MarkedCell, remat=True, name="encoder")(self.embed_source(source), mask)
+            return super().encode(source, mask)
+
+    changes = {"architecture": "with_an_encoder", "cell": "marked_cell", "marked_cell.size": 7}
+    params = expected_weights(build_model(ModelConfig().update(changes), 8, 8))["params"]
+    assert params["encoder"]["layer_1"]["forward"]["mark"].shape == (7,)
+
+
+def test_a_part_that_is_registered_again_is_compiled_again(monkeypatch):
+    monkeypatch.setattr(
+        registry, "on_replacement", registry.on_replacement[:1]
+    )  # Spares other tests' programs.
+    for size in (1, 2):
+
+        @register_cell("edited")
+        class Edited(LSTM):
+            def make_weights(self, size=size):
+                self.param("mark", nn.initializers.zeros, (size,))
+                return super().make_weights()
+
+        params = expected_weights(build_model(ModelConfig(cell="edited"), 8, 8))["params"]
+        assert params["decoder"]["layer_1"]["mark"].shape == (size,)
+
+
 def test_a_data_set_reads_its_settings_and_gives_clean_lines():
     config = RunConfig().update({"data.name": "so-many", "data.so-many.size": 2})
     assert list(load_splits(config.data).train) == [("a 0", "b 0"), ("a 1", "b 1")]
@@ -106,11 +138,12 @@ def test_settings_that_cannot_be_flags_are_refused():
         register_cell("two words", settings=Size)
 
 
-def test_a_name_that_we_added_later_stays_the_users():
-    registry = Registry("cell", yielding=("new",))
+def test_a_name_that_we_added_later_stays_the_users(monkeypatch):
+    monkeypatch.setattr(registry, "on_replacement", [])
+    cells = Registry("cell", yielding=("new",))
     for name in ("old", "new"):
-        registry.register(name)(LSTM)
-    assert registry.register("new")(MarkedCell) is registry["new"]
+        cells.register(name)(LSTM)
+    assert cells.register("new")(MarkedCell) is cells["new"]
     for name in ("old", "new"):
         with pytest.raises(UserError, match="is taken"):
-            registry.register(name)(MarkedAttention)
+            cells.register(name)(MarkedAttention)

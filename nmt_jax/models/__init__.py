@@ -15,6 +15,7 @@ from nmt_jax.models.layers.cells import LSTM, Cell, register_cell
 from nmt_jax.models.layers.dropout import Dropout
 from nmt_jax.models.layers.encoders import Encoder
 from nmt_jax.models.layers.gru import GRU
+from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.roles import Role
 from nmt_jax.models.protocol import Model
 from nmt_jax.models.seq2seq import Seq2Seq
@@ -29,6 +30,7 @@ __all__ = [
     "Dropout",
     "Encoder",
     "InputFeedingCell",
+    "Layer",
     "Memory",
     "Model",
     "ModelConfig",

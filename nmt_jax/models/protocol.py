@@ -24,8 +24,8 @@ class Model(Layer, abc.ABC):
     """A translation model, as a Flax module. Every array that its methods pass is batch-major.
 
     *Memory* stays the same while a sentence is decoded, and *state* changes with each token.
-    *Features* are whatever `log_probs` needs: vectors, or a pytree of arrays that start with the
-    axes batch and time, which can bring it the attention and the source's ids.
+    *Features* are whatever `log_probs` needs: vectors, or any pytree, which can bring it the
+    attention and the source's ids.
 
     In training, and only then, it has the random stream "dropout".
 

@@ -61,8 +61,7 @@ class Seq2Seq(Model):
         )
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
-        shared = {"delta": self.saved_delta, "model_config": self.config}
-        return super().sublayer(cls, name, *args, **shared, **kwargs)
+        return super().sublayer(cls, name, *args, delta=self.saved_delta, **kwargs)
 
     def _choose_cell(self) -> type[Cell]:
         return CELLS[self.config.cell]

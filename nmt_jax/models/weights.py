@@ -15,6 +15,7 @@ from nmt_jax.models.config import ARCHITECTURES, ModelConfig
 from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.roles import Path, Role, usual_role
 from nmt_jax.models.protocol import Model, Variables
+from nmt_jax.registry import on_replacement
 
 _OTHER_VOCABULARY = 720  # More tokens, in a number that keeps most divisors.
 
@@ -68,25 +69,29 @@ def weight_roles(model: Model) -> PyTree:
             roles[path] = survey.declared[path]
         else:
             axes = _vocabulary_axes(model, path) if x.ndim > 1 else []
-            roles[path] = usual_role(survey.owners.get(path[:-1]), x.shape, axes)
+            roles[path] = usual_role(survey.owners.get(path[:-1]), path[-1], x.shape, axes)
     return traverse_util.unflatten_dict(roles)
 
 
 def float_only_weights(model: Model) -> dict[Path, Role]:
     """The matrices and tables that their layers cannot multiply in 8 bits, such as Flax's own."""
     model = model.clone(int8=False)
-    survey = _survey(model)
+    survey, own = (
+        _survey(model),
+        traverse_util.flatten_dict(expected_weights(model.clone(int8=True))["params"]),
+    )
     return {
         path: role
         for path, role in traverse_util.flatten_dict(weight_roles(model)).items()
-        if path not in survey.declared and role.kind not in ("gain", "vector")
+        if own[path].dtype != jnp.int8 and role.kind not in ("gain", "vector")
         if getattr(survey.owners.get(path[:-1]), "quantizable", True)
     }
 
 
 def _init(model: Model, key: Array) -> Variables:
-    def run(model: Model, tokens: Array) -> Array:
-        return model.log_probs(model(tokens, tokens == 0, tokens))
+    def run(model: Model, tokens: Array) -> PyTree:  # Flax makes weights at their first use.
+        features = model(tokens, tokens == 0, tokens)
+        return model.log_probs(features), model.token_losses(features, tokens)
 
     return dict(model.init(key, jnp.zeros((1, 1), jnp.int32), method=run))
 
@@ -115,6 +120,10 @@ def _survey(model: Model) -> _Survey:
     with nn.intercept_methods(note):
         variables = jax.eval_shape(lambda: _init(model, jax.random.key(0)))
     return _Survey(variables, declared, owners)
+
+
+# A model holds only the names of its parts, so it would equal one whose part was since edited.
+on_replacement.extend([_survey.cache_clear, jax.clear_caches])
 
 
 def _vocabulary_axes(model: Model, path: Path) -> list[bool]:

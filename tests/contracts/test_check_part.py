@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import linen as nn
 
 import examples.own_training
 import examples.transformer  # noqa: F401
@@ -24,7 +25,7 @@ from nmt_jax.training import (
 from tests.outside_model import BagOfWords, BagSettings
 
 PARTS = {
-    "model.architecture": "rnmt_plus transformer bag",
+    "model.architecture": "rnmt_plus transformer bag copies",
     "model.cell": "gru",
     "tokenizer.kind": "wordpiece word char mixed cs224n",
     "data.name": "toy-es-en",
@@ -85,6 +86,24 @@ class ReadsSpecials(WordTokenizer):
             1 if x == "s" else i
             for x, i in zip(self.split(text), super().encode(text), strict=True)
         ]
+
+
+@register_architecture("copies", settings=BagSettings)
+class Copies(BagOfWords):
+    """Its features bring the source's ids, and its methods need their `dropout`."""
+
+    def encode(self, source, mask, *, dropout):
+        memory, state = super().encode(source, mask)
+        return (dropout(memory, "memory"), source * mask), state
+
+    def decode(self, memory, state, tokens, *, dropout):
+        hidden, _, state = super().decode(memory[0], state, tokens)
+        return (dropout(hidden, "hidden"), memory[1]), None, state
+
+    def log_probs(self, features):
+        hidden, source = features
+        present = jax.nn.one_hot(source, self.target_vocab_size).at[..., 0].set(0).sum(axis=1)
+        return nn.log_softmax(self.output(hidden) + present[:, None])
 
 
 CALLS = itertools.count()

@@ -26,6 +26,13 @@ class Zoo(BagOfWords):
     def decode(self, memory, state, tokens, *, dropout=None):
         x = nn.MultiHeadDotProductAttention(2, name="heads")(self.embed_target(tokens))
         x = nn.RMSNorm(name="norm")(nn.Conv(8, (3,), name="conv")(x))
+        layers = nn.scan(
+            lambda layer, x, _: (layer(x), None),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            length=3,
+        )
+        x, _ = layers(nn.Dense(8, name="stack"), x, None)
         x = nn.Dense(12, name="as_wide_as_the_vocabulary")(x)
         x = nn.remat(nn.Dense)(self.target_vocab_size, name="output")(x)
         self.param("raw", nn.initializers.ones, (3, 4))
@@ -50,6 +57,7 @@ def test_stock_layers_get_their_usual_roles_and_a_declared_one_wins():
         "output/kernel": Role("output"),
         "norm/scale": Role("gain"),
         "as_wide_as_the_vocabulary/kernel": Role("matrix"),
+        "stack/kernel": Role("matrix"),
         "raw": Role("matrix"),
         "positions_kernel": Role("embedding"),
     }

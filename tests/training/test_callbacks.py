@@ -30,6 +30,7 @@ def test_a_stopped_run_is_finished_until_its_limit_changes(tmp_path):
     results = train(config, workdir, callbacks=[lambda moment: moment.step == 2 and moment.stop()])
     assert results["steps"] == 2 and "dev_bleu" in metrics(workdir)[-1]
     assert train(config, workdir) == results
+    assert train(config.update({"train.score_test": False}), workdir)["steps"] == 2
     assert train(config.update({"train.max_steps": 4}), workdir)["steps"] == 4
     assert [x["step"] for x in metrics(workdir)] == [1, 2, 3, 4]
 
@@ -42,13 +43,13 @@ def test_a_bad_metric_is_refused(name, value, tmp_path):
 
 @pytest.mark.parametrize("name", ["thrice", "seconds"])
 def test_an_objective_needs_no_metric_of_ours_and_may_not_take_one(name, tmp_path):
-    @register_objective("bare")
+    @register_objective(name)
     class Bare(MaximumLikelihood):
         def sum_losses(self, *arguments):
             totals = super().sum_losses(*arguments)
             return Totals(totals.loss, totals.count, {name: jnp.float32(3) * totals.count})
 
-    config = bag_run(tmp_path, {"objective.kind": "bare", "train.micro_batches": 2})
+    config = bag_run(tmp_path, {"objective.kind": name, "train.micro_batches": 2})
     if name == "seconds":
         with pytest.raises(UserError, match="'seconds' is one that a run logs"):
             train(config, tmp_path / "run")

@@ -118,7 +118,18 @@ class Layer(nn.Module):
 
     def part_settings(self, cls: type[Own]) -> Own:
         """The settings that a cell or attention was registered with, or alone, their defaults."""
-        return self.model_config.part(cls) if self.model_config else cls()
+        config = self._network_config()
+        return config.part(cls) if config else cls()
+
+    def _network_config(self) -> Settings | None:
+        """From the nearest module above that has it. A lifted transform hides what is above."""
+        module: Any = self
+        while isinstance(module, nn.Module):
+            for config in (getattr(module, name, None) for name in ("model_config", "config")):
+                if isinstance(config, Settings) and hasattr(config, "architecture"):
+                    return config
+            module = module.parent
+        return None
 
     def as_linear(self, kernel: Array, scales: Array | None) -> Linear:
         return Linear(kernel.astype(self.dtype)) if scales is None else Linear(kernel, scales)
@@ -129,8 +140,6 @@ class Layer(nn.Module):
 
     def sublayer(self, cls: type[Child], name: str, *args: Any, **kwargs: Any) -> Child:
         """Declares a layer inside this one, with the same settings."""
-        ours = {
-            name: getattr(self, name)
-            for name in ("dtype", "remat", "delta", "int8", "model_config")
-        }
+        ours = {name: getattr(self, name) for name in ("dtype", "remat", "delta", "int8")}
+        ours["model_config"] = self._network_config()
         return cls(*args, **(ours | kwargs), name=name)

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int8
 
+from nmt_jax.errors import UserError
 from nmt_jax.models.layers.roles import Path, Role
 
 FIRST_DELTA, LAST_DELTA = 8.0, 1.0  # The bound on cell states and residual sums, over training.
@@ -32,6 +34,7 @@ def from_int8(values: Int8[Array, "*shape"], scales: Float[Array, "*n"], axis: i
     return values * jnp.expand_dims(scales / 127, axis)
 
 
+@jax.custom_jvp
 def int8_product(
     x: Float[Array, "rows i"], kernel: Int8[Array, "i o"], scales: Float[Array, " o"]
 ) -> Float[Array, "rows o"]:
@@ -39,6 +42,14 @@ def int8_product(
     values, row_scales = to_int8(x, axis=1)
     sums = jnp.dot(values, kernel, precision="default", preferred_element_type=jnp.int32)
     return sums * (row_scales[:, None] / 127**2) * scales[None]
+
+
+@int8_product.defjvp
+def _has_no_gradient(primals: Any, tangents: Any) -> Any:
+    raise UserError(
+        "A model in 8 bits has no gradient, and builtin:es-en is one. "
+        "Differentiate Bundle.load(...).dequantized() instead."
+    )
 
 
 def quantize(params: dict[str, Any], roles: Mapping[Path, Role]) -> dict[str, Any]:

@@ -46,19 +46,19 @@ class Role:
         return x.reshape(*x.shape[: last - self.inputs], -1, math.prod(x.shape[last:]))
 
 
-def usual_role(owner: Any, shape: tuple[int, ...], over_vocabulary: list[bool]) -> Role:
+def usual_role(owner: Any, name: str, shape: tuple[int, ...], over_vocabulary: list[bool]) -> Role:
     """For a weight that declares none, from its Flax layer and the axes that count tokens."""
     if isinstance(owner, _NORMS):
         return Role("gain")
     if isinstance(owner, nn.Embed) or (len(shape) == 2 and over_vocabulary[0]):
         return Role("embedding")
+    if name == "bias":  # Flax's own name. Under `nn.scan` a bias has two axes, but is no matrix.
+        return Role("vector")
     inputs = outputs = 1
     if isinstance(owner, nn.DenseGeneral):
-        inputs, outputs = (
-            len(x) if hasattr(x, "__len__") else 1 for x in (owner.axis, owner.features)
-        )
+        inputs, outputs = _count(owner.axis), _count(owner.features)
     elif isinstance(owner, nn.Conv | nn.ConvTranspose):
-        inputs = max(1, len(shape) - 1)
+        inputs = 1 + _count(owner.kernel_size)
     elif not isinstance(owner, nn.Dense) and len(shape) > 2:
         return Role("vector")
     if len(shape) < inputs + outputs or 1 in (
@@ -67,3 +67,8 @@ def usual_role(owner: Any, shape: tuple[int, ...], over_vocabulary: list[bool]) 
     ):
         return Role("vector")
     return Role("output" if over_vocabulary[-1] else "matrix", inputs=inputs, outputs=outputs)
+
+
+def _count(sizes: Any) -> int:
+    """Flax takes one number in place of a sequence of one."""
+    return 1 if isinstance(sizes, int) else len(sizes)

@@ -42,7 +42,7 @@ class ObjectiveConfig(Settings):
     @property
     def draws_samples(self) -> bool:
         """Whether it reads what its own `sample` and `reward` make of a batch."""
-        return hasattr(OBJECTIVES[self.kind], "sample")
+        return all(hasattr(OBJECTIVES[self.kind], name) for name in ("sample", "reward"))
 
 
 @struct.dataclass

@@ -21,6 +21,7 @@ from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding import sample
 from nmt_jax.inference import model_step, start_search
 from nmt_jax.models import Model
+from nmt_jax.models.layers.dropout import NO_DROPOUT
 from nmt_jax.models.protocol import Variables
 from nmt_jax.training.objectives.likelihood import MaximumLikelihood
 from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
@@ -127,6 +128,8 @@ class MixedObjective:
         memory, state = jax.tree.map(lambda x: jnp.repeat(x, m, axis=0), encoded)
         tokens = batch.samples.tokens.reshape(size * m, time)
         inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
-        nll = model.token_losses(model.decode(memory, state, inputs)[0], tokens)[1]
+        nll = model.token_losses(
+            model.decode(memory, state, inputs, dropout=NO_DROPOUT)[0], tokens
+        )[1]
         drawn = jnp.arange(time)[None, None] < batch.samples.lengths[..., None]
         return -jnp.sum(nll.reshape(size, m, time), axis=-1, where=drawn)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PyTree
 
 from nmt_jax.config import Settings, setting
+from nmt_jax.errors import UserError
 from nmt_jax.models.protocol import Variables
 from nmt_jax.registry import Registry, ignores
 from nmt_jax.training.updates.freezing import unless_frozen
@@ -65,7 +66,14 @@ class Optimizer:
     dtype: DTypeLike = jnp.float32
 
     def init(self, variables: Variables) -> TrainState:
-        return TrainState(variables, self._at(jnp.float32(1)).init(variables["params"]))
+        moments = self._at(jnp.float32(1)).init(variables["params"])
+        paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(moments))
+        if any(".hyperparams['learning_rate']" in path for path in paths):
+            raise UserError(
+                f"The optimiser {self.config.kind} keeps its first rate in its state, so it would "
+                "ignore the schedule. Pass it the rate without optax.inject_hyperparams."
+            )
+        return TrainState(variables, moments)
 
     def trained_part(self, gradient: PyTree) -> PyTree:
         """With zeros for frozen weights, so that a compiler drops the work for them."""

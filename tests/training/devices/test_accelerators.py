@@ -127,7 +127,7 @@ def test_rows_are_padded_to_whole_tiles_unless_they_are_few(rows, padded):
 def test_a_step_donates_the_weights_and_the_optimiser():
     model, variables = tiny_model("cs224n", layers=1)
     strategy = DataParallel(MaximumLikelihood(model), optimizer_for(model), seed=0)
-    state = strategy.place(OPTIMIZER.init(variables))
+    state = strategy.place(optimizer_for(model).init(variables))
     strategy.step(state, BATCH, 0, 0.1, False)
     assert all(x.is_deleted() for x in jax.tree.leaves(state))
 

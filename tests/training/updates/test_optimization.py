@@ -3,8 +3,9 @@ import numpy as np
 import optax
 import pytest
 
+from nmt_jax import UserError
 from nmt_jax.models import Role
-from nmt_jax.training import RunConfig
+from nmt_jax.training import RunConfig, register_optimizer
 from nmt_jax.training.updates.optimizers import Optimizer, OptimizerConfig
 from nmt_jax.training.updates.schedules import Plateau, ScheduleConfig, learning_rate, uses_sgd
 
@@ -57,6 +58,12 @@ def test_weight_decay_spares_only_gains(kind):
     change = step(optax.tree.zeros_like(GRADIENT), kind=kind, weight_decay=0.1)[0]
     for name in SHAPES:
         np.testing.assert_allclose(change[name], 0.1 * PARAMS[name] * (name != "scale"), atol=1e-6)
+
+
+def test_an_optimiser_that_would_keep_its_first_rate_is_refused():
+    register_optimizer("injected")(lambda _, rate, roles: optax.inject_hyperparams(optax.sgd)(rate))
+    with pytest.raises(UserError, match="ignore the schedule"):
+        step(kind="injected")
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
