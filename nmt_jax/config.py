@@ -36,6 +36,7 @@ class Setting:
     Attributes:
         resumable: Whether a resumed run may change it.
         replaces: Settings of the same group that are unset when `update` gives this one.
+        names_input: Whether its value says what to read, such as a corpus or a model.
         chooses: The `Registry` of the parts that it names.
         only_registered: Whether an unknown part is refused at once, not when it is first needed.
     """
@@ -52,6 +53,7 @@ class Setting:
     below: float = math.inf
     resumable: bool = False
     replaces: Sequence[str] = ()
+    names_input: bool = False
     chooses: Any = None
     only_registered: bool = False
 
@@ -149,7 +151,7 @@ class Settings:
                 return cls().update({x: given[x] for x in describe(cls) if x in given})
         raise UserError(
             f"No part that {type(self).__name__} chooses has the settings {cls.__name__}. "
-            f"Register yours with settings={cls.__name__}."
+            f"Register yours with settings={cls.__name__}, and choose it by its flag."
         )
 
     def idle(self) -> dict[str, str]:

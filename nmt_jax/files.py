@@ -2,14 +2,22 @@
 
 import contextlib
 import os
+import re
 import shutil
+import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 from nmt_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+_ARCHIVE = re.compile(
+    r"\.(zip|7z|rar|tar\.(gz|bz2|xz|zst)|t[gx]z|tbz2?|xlsx?|ods|docx)$", re.IGNORECASE
+)
 
 
 def local_path(path: PathLike) -> Path:
@@ -21,18 +29,74 @@ def local_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name like ~draft)
 
 
+def compression_of(path: PathLike) -> str | None:
+    """By the suffix: gzip, bz2, xz or zstd. An archive holds files, not text, and is refused."""
+    from fsspec.utils import infer_compression
+
+    # A corpus's target is often called train.tar, so there the content decides.
+    is_tar = str(path).endswith(".tar") and os.path.isfile(path) and tarfile.is_tarfile(path)  # noqa: PTH113
+    if is_tar or _ARCHIVE.search(str(path)):
+        raise UserError(
+            f"{path} is an archive, not a text file. Unpack or export the text, "
+            "which may then be compressed as .gz, .bz2, .xz or .zst."
+        )
+    return infer_compression(str(path))
+
+
+def compressed(
+    file: IO[bytes], path: PathLike, mode: str
+) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """`file` through the compression that `path` names, if any. Leaving keeps `file` open."""
+    from fsspec.compression import compr
+
+    kind = compression_of(path)
+    return compr[kind](file, mode=mode) if kind else contextlib.nullcontext(file)
+
+
+@contextlib.contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuses a second process that would write `path`. The claim ends with its process."""
+    claim = path.with_name(f".{path.name}.writing")
+    try:
+        lock = filelock.FileLock(claim, blocking=False).acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is writing {path}.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                claim.unlink()
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole. Readers see the old or the new."""
+    """A file that takes the place of `path` once it is whole. Readers see the old or the new.
+
+    It keeps the old one's permissions, and where that is allowed, its owner and other attributes.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # A killed writer's may be read-only.
         with partial.open("wb") as file:
+            if path.exists():
+                _copy_attributes(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_attributes(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner in (status.st_uid, -1):  # Only root may give a file away, but a member sets a group.
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(new, owner, status.st_gid)
+    with contextlib.suppress(OSError):  # Mounted buckets have no attributes.
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 @contextlib.contextmanager

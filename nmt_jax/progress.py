@@ -15,6 +15,31 @@ logger = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 10.0
 
 _counter: contextvars.ContextVar[Callable[[int], None]] = contextvars.ContextVar("counter")
+_check: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("check")
+
+
+class Abandoned(Exception):
+    """Work that was given up, because the process was told to stop."""
+
+
+@contextlib.contextmanager
+def abandoned_if(should_stop: Callable[[], object]) -> Iterator[None]:
+    """Makes `check_in` raise `Abandoned` once `should_stop` says so."""
+
+    def check() -> None:
+        if should_stop():
+            raise Abandoned
+
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+def check_in() -> None:
+    """Long work calls this before each of its batches."""
+    _check.get(lambda: None)()
 
 
 def counter() -> Callable[[int], None]:

@@ -82,6 +82,7 @@ class Batches:
         seed: int = 0,
     ) -> None:
         self._sources, self._targets, self._seed = sources, targets, seed
+        self.sides = sources, targets
         self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
         self._lengths = np.stack([sources.lengths, targets.lengths + 1], axis=1)
         self.tokens = self._lengths.sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.

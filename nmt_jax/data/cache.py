@@ -1,24 +1,28 @@
 """Work on a corpus that is done once, and found again by what it was made from."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
+import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path, new_folder, write_lines
 
 _VERSION = 1  # Raise it when the same key would give other files, as when line cleaning changes.
-_MANIFEST = "sizes.json"
+_MANIFEST = "checksums.json"
 
 
 def cache_folder() -> Path:
     """The package's folder in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nmt_jax"
+    return local_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nmt_jax"
 
 
 class Cache:
@@ -32,22 +36,44 @@ class Cache:
         name = hashlib.sha256(json.dumps([_VERSION, key]).encode()).hexdigest()[:32]
         path = self._folder / f"{kind}-{name}"
         if not _is_whole(path):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             with filelock.FileLock(self._folder / f".{path.name}.lock"):
                 if not _is_whole(path):  # Another process may have built it meanwhile.
                     shutil.rmtree(path, ignore_errors=True)
                     with new_folder(path) as partial:
                         build(partial)
-                        write_lines(partial / _MANIFEST, [_sizes(partial)])
+                        write_lines(partial / _MANIFEST, [_checksums(partial)])
         return path
 
+    def _make_folder(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UserError(
+                f"Cannot write the cache {self._folder}: {error.strerror}. Give --data.cache_dir, "
+                "or set XDG_CACHE_HOME to a folder that can be written."
+            ) from None
 
-def _sizes(entry: Path) -> str:
+
+def _checksums(entry: Path) -> str:
     files = sorted(set(entry.iterdir()) - {entry / _MANIFEST})
-    return json.dumps({path.name: path.stat().st_size for path in files})
+    return json.dumps({path.name: _checksum(path) for path in files})
+
+
+def _checksum(path: Path) -> tuple[int, int]:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return path.stat().st_size, total
 
 
 def _is_whole(entry: Path) -> bool:
-    """Clusters purge old files from scratch space one by one, so a name alone proves nothing."""
-    manifest = entry / _MANIFEST
-    return manifest.exists() and manifest.read_bytes() == f"{_sizes(entry)}\n".encode()
+    """Clusters purge scratch space file by file, and a crash can leave zeros in a file's place."""
+    try:
+        return (entry / _MANIFEST).read_bytes() == f"{_checksums(entry)}\n".encode()
+    except OSError:
+        return False

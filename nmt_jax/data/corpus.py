@@ -1,11 +1,8 @@
 """Sentence pairs, and the files that hold them."""
 
 import dataclasses
-import functools
 import hashlib
 import itertools
-import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -15,12 +12,9 @@ from nmt_jax.data.text import stream_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 
-logger = logging.getLogger(__name__)
-
 Train = TypeVar("Train")
 
-# How a spreadsheet saves a cell that has a quotation. One doubled quote may be a dialogue.
-_ESCAPED = re.compile(r'"[^"]*(""[^"]*""[^"]*)+"')
+FILES_CHANGED = "The training files changed while they were being read. Start again."
 
 
 class Pair(NamedTuple):
@@ -67,7 +61,7 @@ class Corpus:
         total = hashlib.sha256()
         yield from _hashed(self.read(), total.update)
         if total.hexdigest() != self.digest:
-            raise UserError("The training files changed while they were being read. Start again.")
+            raise UserError(FILES_CHANGED)
 
 
 def _hashed(pairs: Iterable[Pair], update: Callable[[bytes], None]) -> Iterator[Pair]:
@@ -104,30 +98,3 @@ def stream_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") ->
 def read_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> list[Pair]:
     """All that `stream_pairs` gives."""
     return list(stream_pairs(source, target, encoding))
-
-
-def stream_tsv(
-    path: PathLike, columns: tuple[int, int], header: bool = False, encoding: str = "utf-8"
-) -> Iterator[Pair]:
-    """The pairs in two columns, counted from 1. Quotes are text, and empty rows are skipped."""
-    numbered = enumerate(stream_lines(path, encoding), start=1)
-    rows = ((number, line.split("\t")) for number, line in numbered if line.strip())
-    needed = max(columns)
-    for number, cells in itertools.islice(rows, header, None):
-        if len(cells) < needed:
-            found = f"{len(cells)} of the {needed} columns that --data.columns needs"
-            no_tabs = "no tabs. A TSV file separates its columns with them"
-            raise UserError(f"Line {number} of {path} has {found if cells[1:] else no_tabs}.")
-        all_quoted = number == 1 + header and all(x[:1] == x[-1:] == '"' for x in cells)
-        if all_quoted or any(map(_ESCAPED.fullmatch, cells)):
-            _warn_of_quoting(str(path))
-        yield Pair(cells[columns[0] - 1], cells[columns[1] - 1])
-
-
-@functools.cache  # A corpus is read several times.
-def _warn_of_quoting(path: str) -> None:
-    logger.warning(
-        "%s has cells quoted as a spreadsheet does. Quotes are kept as text, so if they are not "
-        "part of the sentences, save it without quoting.",
-        path,
-    )

@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 _CHUNK = 10_000  # Pairs that are tokenized together.
 _SIDES = "source", "target"
-_FILES = 2  # The version of the files in an entry of ids.
 
 
 class Sentences:
@@ -33,6 +32,15 @@ class Sentences:
     def of(cls, sentences: Sequence[Sequence[int]]) -> Self:
         ids = np.fromiter(itertools.chain.from_iterable(sentences), np.int32)
         return cls(ids, np.fromiter(map(len, sentences), np.int16))
+
+    def sums(self) -> np.ndarray:
+        """Of each sentence's ids: a cheap fingerprint. It goes in blocks, which bounds memory."""
+        starts, sums = self._ends - self.lengths, [np.zeros(0, np.int64)]
+        for i in range(0, len(starts), 2**16):
+            first, ends = starts[i], self._ends[i : i + 2**16]
+            totals = np.r_[0, np.cumsum(self.ids[first : ends[-1]], dtype=np.int64)]
+            sums.append(np.diff(totals[ends - first], prepend=0))
+        return np.concatenate(sums)
 
     def take(self, indices: Iterable[int]) -> list[np.ndarray]:
         return [self.ids[self._ends[i] - self.lengths[i] : self._ends[i]] for i in indices]
@@ -67,9 +75,7 @@ def encode_corpus(corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache
     # A user's tokenizer may be edited between runs, which its output on a sample would show.
     sample = [] if TOKENIZERS.is_packaged(tokenizers.kind) else itertools.islice(corpus, _CHUNK)
     key = [corpus.digest, tokenizers.kind, files, max_length, _encode(list(sample), tokenizers)]
-    folder = cache.entry(
-        "ids", [*key, _FILES], lambda x: _write(corpus, tokenizers, max_length, dtype, x)
-    )
+    folder = cache.entry("ids", key, lambda x: _write(corpus, tokenizers, max_length, dtype, x))
 
     lengths = [np.fromfile(folder / f"{side}.lengths", np.int16) for side in _SIDES]
     kept, (too_long, digest) = len(lengths[0]), json.loads((folder / "dropped.json").read_bytes())

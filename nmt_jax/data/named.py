@@ -49,6 +49,13 @@ def _fetch(data_set: str, url: str) -> Path:
     if not path.exists():
         import pooch
 
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot make {path.parent}: {error.strerror}. Point NMT_JAX_DATA at a folder "
+                "that can be written."
+            ) from None
         logger.info("Downloading %s", url)
         try:
             pooch.retrieve(url, known_hash=None, fname=path.name, path=path.parent)

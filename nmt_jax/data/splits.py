@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import logging
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -14,28 +13,38 @@ import numpy as np
 
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.cache import Cache
-from nmt_jax.data.corpus import Corpus, Pair, Reader, Splits, stream_pairs, stream_tsv
+from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, stream_pairs
 from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.data.named import DATA_SETS
+from nmt_jax.data.records import stream_json_lines, stream_parquet, stream_tmx
+from nmt_jax.data.tables import Table, parse_columns, stream_table
 from nmt_jax.data.text import clean_line
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
-from nmt_jax.files import local_path
+from nmt_jax.files import compression_of, local_path
 
 logger = logging.getLogger(__name__)
 
 _FILE_KINDS = ("source", "target", "tsv")
 _MOST_HELD_OUT = 2000
+_FORMATS = {
+    "tsv": stream_table,
+    "csv": stream_table,
+    "jsonl": stream_json_lines,
+    "parquet": stream_parquet,
+    "tmx": stream_tmx,
+}
+_SUFFIXES = {"json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
 
 
 def _file(help: str, *replaces: str) -> Any:
     # Files may move between resumes: a run compares the pairs, not their paths.
-    return setting(None, help, resumable=True, replaces=replaces)
+    return setting(None, help, resumable=True, replaces=replaces, names_input=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Settings):
-    """The corpus. Any file may be gzipped; missing dev and test sets are held out of training."""
+    """The corpus. Any file may be compressed. Missing dev and test sets are held out."""
 
     name: str | None = setting(
         None,
@@ -44,11 +53,15 @@ class DataConfig(Settings):
         only_registered=True,
         resumable=True,
         replaces=("train_source", "train_target", "train_tsv"),
+        names_input=True,
     )
     train_source: str | None = _file("Training sentences, one a line.", "name", "train_tsv")
     train_target: str | None = _file("Their translations, line by line.", "name", "train_tsv")
     train_tsv: str | None = _file(
-        "Or both in one tab-separated file.", "name", "train_source", "train_target"
+        "Or both in one file: TSV, CSV, JSON Lines, Parquet or TMX.",
+        "name",
+        "train_source",
+        "train_target",
     )
     dev_source: str | None = _file("Sentences that choose the best model.", "dev_tsv")
     dev_target: str | None = _file("Their translations.", "dev_tsv")
@@ -56,13 +69,38 @@ class DataConfig(Settings):
     test_source: str | None = _file("Sentences that are scored once, at the end.", "test_tsv")
     test_target: str | None = _file("Their translations.", "test_tsv")
     test_tsv: str | None = _file("Or both in one file.", "test_source", "test_target")
-    columns: str = setting("1,2", "The source and target columns of TSV files.", resumable=True)
-    header: bool = setting(False, "Skip the first row of TSV files.", resumable=True)
+    format: str | None = setting(
+        None,
+        "Of a file with both sides. Unset: by its suffix, or tsv.",
+        choices=tuple(_FORMATS),
+        resumable=True,
+    )
+    columns: str = setting(
+        "1,2", "Its source and target, by number, name or language.", resumable=True
+    )
+    header: bool = setting(False, "Skip the first row of TSV and CSV files.", resumable=True)
+    separator: str | None = setting(
+        None,
+        "The character between CSV's columns. Unset: whichever of , ; | and tab fits.",
+        resumable=True,
+    )
+    quoted: bool | None = setting(
+        None,
+        "Whether cells are quoted as in a spreadsheet. Unset: yes, except between tabs.",
+        resumable=True,
+    )
+    check_columns: bool = setting(
+        True,
+        "Refuse a row that a stray separator may have shifted, and a column of ids.",
+        resumable=True,
+    )
     encoding: str = setting("utf-8", "The encoding of the files.", resumable=True)
     max_length: int = setting(
         100, "Drop training pairs with more tokens on a side.", at_least=1, at_most=MAX_TOKENS
     )
-    cache_dir: str | None = _file("Where tokenized corpora are kept. Unset: the user's cache.")
+    cache_dir: str | None = setting(
+        None, "Where tokenized corpora are kept. Unset: the user's cache.", resumable=True
+    )
 
     def with_absolute_paths(self) -> Self:
         """The same files, named so that they are found from any folder."""
@@ -74,12 +112,15 @@ class DataConfig(Settings):
 
 def load_splits(config: DataConfig) -> Splits[Corpus]:
     """Reads dev and test, and holds out those that are missing. Training pairs stay on the disk."""
-    readers = {split: read for split in Splits._fields if (read := _reader(config, split))}
+    named: dict[str, list[str]] = {}
+    readers = {split: read for split in Splits._fields if (read := _reader(config, split, named))}
     found = {split: list(read()) for split, read in readers.items() if split != "train"}
     paths = [local_path(path) for path in _paths(config, "train") if path]
-    if paths and all(path.is_file() for path in paths):
+    stamps = _stamps(paths)
+    if stamps:
         read = readers["train"]
-        content: Any = [*map(_file_digest, paths), config.columns, config.header, config.encoding]
+        how = _table(config, config.train_tsv) if config.train_tsv else config.encoding
+        content: Any = [*map(_file_digest, paths), *map(compression_of, paths), how]
     else:
         if paths:  # A pipe can be read only once, so its pairs stay in memory.
             pairs = list(readers["train"]())
@@ -95,8 +136,13 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
         content = Corpus.of(read).digest
 
     missing = [split for split in ("test", "dev") if split not in found]
-    cache = Cache(config.cache_dir)
-    folder = cache.entry("split", [content, missing], lambda x: _write_split(read, missing, x))
+
+    def build(folder: Path) -> None:
+        _write_split(read, missing, folder)
+        if _stamps(paths) != stamps:  # The entry would be found by a content that it is not of.
+            raise UserError(FILES_CHANGED)
+
+    folder = Cache(config.cache_dir).entry("split", [content, missing], build)
     split, mask = json.loads((folder / "split.json").read_bytes()), np.load(folder / "mask.npy")
     found |= {name: list(map(Pair._make, split[name])) for name in missing}
     if missing:
@@ -140,7 +186,7 @@ def _paths(config: DataConfig, split: str) -> list[Any]:
     return [getattr(config, f"{split}_{kind}") for kind in _FILE_KINDS]
 
 
-def _reader(config: DataConfig, split: str) -> Reader | None:
+def _reader(config: DataConfig, split: str, named: dict[str, list[str]]) -> Reader | None:
     source, target, tsv = _paths(config, split)
     if not (source or target or tsv):
         return None
@@ -149,9 +195,19 @@ def _reader(config: DataConfig, split: str) -> Reader | None:
             f"Give --data.{split}_source and --data.{split}_target, or only --data.{split}_tsv."
         )
 
+    def note(sides: list[str]) -> None:
+        """`named` has the sides of the other files. By number, two may differ in their order."""
+        named[tsv] = [name.strip().lower() for name in sides]
+        for other in (x for x in named if named[x] == named[tsv][::-1] != named[tsv]):
+            raise UserError(
+                f"{tsv} has {sides[0]} before {sides[1]}, and {other} has them "
+                "the other way round. Name them with --data.columns."
+            )
+
     def read() -> Iterator[Pair]:
         if tsv:
-            pairs = stream_tsv(tsv, _columns(config.columns), config.header, config.encoding)
+            kind, table = _table(config, tsv)
+            pairs = _FORMATS[kind](tsv, table, note)
         else:
             pairs = stream_pairs(source, target, config.encoding)
         if (first := next(pairs, None)) is None:
@@ -166,8 +222,23 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _columns(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r" *([1-9][0-9]{0,5}) *, *([1-9][0-9]{0,5}) *", text)
-    if not match or match[1] == match[2]:
-        raise UserError(f"data.columns must be two different numbers such as 2,1, not {text!r}.")
-    return int(match[1]), int(match[2])
+def _stamps(paths: list[Path]) -> list[tuple[int, ...]] | None:
+    """What any edit changes. None unless all are plain files, which can be read again."""
+    if not all(path.is_file() for path in paths):
+        return None
+    return [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(Path.stat, paths)]
+
+
+def _table(config: DataConfig, path: str) -> tuple[str, Table]:
+    """The format of a file with both sides, and how to read it."""
+    name = Path(path).with_suffix("") if compression_of(path) else Path(path)
+    suffix = name.suffix.lower().removeprefix(".")
+    kind = config.format or _SUFFIXES.get(suffix, suffix if suffix in _FORMATS else "tsv")
+    separator = "\t" if config.separator in ("tab", r"\t") else config.separator
+    if separator and (len(separator) > 1 or separator in '"\r\n'):
+        raise UserError(f"data.separator must be one character, or tab, not {separator!r}.")
+    separator = separator or (None if kind == "csv" else "\t")
+    columns = parse_columns(config.columns)
+    return kind, Table(
+        columns, config.header, config.encoding, separator, config.quoted, config.check_columns
+    )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nmt_jax import UserError
-from nmt_jax.data import DataConfig, TokenizerConfig, Tokenizers, encoding, load_splits
+from nmt_jax.data import DataConfig, TokenizerConfig, Tokenizers, encoding, load_splits, splits
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Pair
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
@@ -77,6 +77,42 @@ def test_a_users_tokenizer_may_change_between_runs(tmp_path):
     assert encoded(pairs, tokenizers, tmp_path)[0] == [[4, 5]]
     Mine.split = lambda self, text: text.split()[::-1]
     assert encoded(pairs, tokenizers, tmp_path)[0] == [[5, 4]]
+
+
+def test_any_zeroed_file_of_the_cache_is_built_again(tmp_path):
+    config = DataConfig(
+        train_tsv=write_corpus(tmp_path)["data.train_tsv"], cache_dir=f"{tmp_path}/c"
+    )
+
+    def prepare():
+        found, cache = load_splits(config), Cache(config.cache_dir)
+        tokenizers = learn_tokenizers(found.train, TokenizerConfig(kind="word"), cache)
+        return found.dev, encoded(list(found.train), tokenizers, config.cache_dir)
+
+    expected, files = prepare(), list(tmp_path.glob("c/[!.]*/*"))
+    for path in files:
+        path.write_bytes(bytes(path.stat().st_size))
+        assert prepare() == expected
+    assert len(files) > 10
+
+
+def test_a_corpus_edited_during_its_first_read_leaves_no_entry(tmp_path, monkeypatch):
+    path = tmp_path / "train.tsv"
+    config = DataConfig(
+        train_tsv=write_corpus(tmp_path)["data.train_tsv"], cache_dir=f"{tmp_path}/c"
+    )
+    original, digest = path.read_bytes(), splits._file_digest
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while"):
+        patch.setattr(splits, "_file_digest", lambda x: (digest(x), x.write_bytes(original * 2))[0])
+        load_splits(config)
+    path.write_bytes(original)
+    assert len(list(load_splits(config).train)) == 36
+
+
+def test_a_cache_that_cannot_be_made_names_the_way_out(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"Not a directory.*--data\.cache_dir"):
+        Cache(tmp_path / "file/cache").entry("ids", 1, print)
 
 
 KILLED_BUILD = """

@@ -1,12 +1,15 @@
+import bz2
 import gzip
+import lzma
 import os
 import random
 
 import pytest
+from backports import zstd
 
 from nmt_jax import UserError
 from nmt_jax.data import DataConfig, load_splits
-from nmt_jax.data.corpus import Pair, read_pairs, stream_tsv
+from nmt_jax.data.corpus import Pair, read_pairs
 from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.data.text import read_lines
 
@@ -51,22 +54,19 @@ def test_sides_of_unequal_length(tmp_path):
         read_pairs(tmp_path / "a.en", tmp_path / "a.es")
 
 
-def test_a_tsv_as_people_save_it(tmp_path):
-    text = '\ufeffen\tes\r\n"Hi\t"Hola\tCC-BY\r\n\r\n\t\t\r\nsay "a"\tdi "a"\tCC-BY\r\n\r\n'
-    path = write(tmp_path / "pairs.tsv.gz", gzip.compress(text.encode()))
-    assert list(stream_tsv(path, (2, 1), header=True)) == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "a,b\nc,d\n", "has no tabs"),
+        ("a.txt", "a,b\nc,d\n", "has no tabs.*--data.format=csv"),
         ("a.tsv", "a\tb\n\nc\n", "Line 3 .* no tabs"),
         ("a.tsv", "a\tb\n" + "c\td\r" * 250_001, "Line 2 .* more than 1,000,000 characters"),
         ("a.tsv", "", "has no sentences"),
         ("a.tsv", "a\tb\na\tc\na\td\n", "too few distinct"),
         ("a.gz", gzip.compress(b"a\tb\n" * 100)[:-12], "not a whole gzip file"),
         ("a.gz", "a\tb\n", "not a whole gzip file"),
+        ("a.xz", "a\tb\n", "not a whole xz file"),
+        ("a.tar.gz", "", "is an archive"),
+        ("a.ZIP", "", "is an archive"),
     ],
     ids=lambda x: repr(x)[:20],
 )
@@ -116,11 +116,6 @@ def test_a_pipe_is_a_corpus(tmp_path):
     assert piped.train.digest == saved.train.digest
 
 
-def test_a_missing_column_is_named(tmp_path):
-    with pytest.raises(UserError, match=r"Line 2 .* 2 of the 3 columns"):
-        list(stream_tsv(write(tmp_path / "a.tsv", "a\tb\tc\nd\te\n"), (3, 1)))
-
-
 def test_files_replace_a_named_data_set(tmp_path):
     path = str(write(tmp_path / "a.tsv", "".join(f"s{i}\tt{i}\n" for i in range(100))))
     named = DataConfig(name="toy-es-en")
@@ -166,18 +161,24 @@ def test_the_toy_sets_share_no_sentence():
     assert len({s for s, _ in pairs}) == len({t for _, t in pairs}) == len(pairs) == 8400
 
 
-def test_lines_ended_by_carriage_returns_are_refused(tmp_path):
-    (tmp_path / "old_mac.txt").write_bytes(b"uno\rdos\r")
+@pytest.mark.parametrize("end", [b"\r", b"\n", b"\r\n", b"\n\n"])
+def test_lines_ended_by_carriage_returns_are_refused(end, tmp_path):
+    (tmp_path / "old_mac.txt").write_bytes(b"uno\rdos" + end)
     with pytest.raises(UserError, match="carriage returns"):
         read_lines(tmp_path / "old_mac.txt")
 
 
 @pytest.mark.parametrize(
-    ("content", "warnings"),
-    [('a\tb\n"Es ""él""."\tb\n', 1), ('"a"\t"b"\n', 1), ('"Sí", dijo.\tb\n"a""b"\t"c"\n', 0)],
+    ("name", "compress"),
+    [
+        ("a.GZ", gzip.compress),
+        ("a.bz2", bz2.compress),
+        ("a.xz", lzma.compress),
+        ("a.zst", zstd.compress),
+    ],
 )
-def test_a_spreadsheets_quoting_is_pointed_out_once(content, warnings, tmp_path, caplog):
-    (path := tmp_path / "a.tsv").write_text(content, "utf-8")
-    for _ in range(2):
-        assert "".join(f"{s}\t{t}\n" for s, t in stream_tsv(path, (1, 2))) == content
-    assert caplog.text.count("spreadsheet does") == warnings
+def test_the_suffix_picks_the_compression(name, compress, tmp_path):
+    packed = compress(CLEAN.encode())
+    assert read_lines(write(tmp_path / name, packed)) == ["el niño", "", "uno dos"]
+    with pytest.raises(UserError, match="not a whole"):
+        read_lines(write(tmp_path / name, packed[:-5]))

@@ -1,0 +1,185 @@
+"""Files that hold both sides give the pairs that two plain files would."""
+
+import csv
+import gzip
+import io
+import json
+import random
+from xml.sax.saxutils import escape
+
+import pytest
+
+from nmt_jax import UserError
+from nmt_jax.data import DataConfig, load_splits
+
+PAIRS = [("Sí, dijo.", 'He said "yes"; twice.'), ('"Hola"', "a | b & <c>"), ("Adiós", "Bye, then")]
+
+
+def read(path, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_splits(DataConfig(name="toy-es-en", test_tsv=str(path), **settings)).test
+
+
+def as_csv(rows, separator=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, **options).writerows(rows)
+    return text.getvalue()
+
+
+def as_lines(records):
+    return "".join(json.dumps(x) + "\n" for x in records)
+
+
+def as_tmx(units, header='srclang="es-ES"'):
+    def variants(unit):
+        return "".join(f'<tuv xml:lang="{x}"><seg>{y}</seg></tuv>' for x, y in unit.items())
+
+    body = "".join(f"<tu><note>x</note>{variants(unit)}</tu>\n" for unit in units)
+    return f'<?xml version="1.0"?><tmx version="1.4"><header {header}/><body>{body}</body></tmx>'
+
+
+NAMED = [("id", "EN", "es"), *((i, t, s) for i, (s, t) in enumerate(PAIRS))]
+HUGGING_FACE = [{"id": i, "translation": {"en": t, "es": s}} for i, (s, t) in enumerate(PAIRS)]
+UNITS = [{"EN": escape(t), "es-ES": escape(s)} for s, t in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        *(("a.csv", as_csv(PAIRS, x), {}) for x in ",;|"),
+        ("a.csv", "\ufeffsep=;\r\n" + as_csv(PAIRS, ";") + ";\r\n", {}),
+        ("a.csv", as_csv(PAIRS, quoting=csv.QUOTE_ALL).replace("Bye, ", "Bye,\r\n"), {}),
+        ("a.CSV.gz", gzip.compress(as_csv(NAMED).encode()), {"columns": "es,en"}),
+        (
+            "a.txt",
+            as_csv(NAMED, ":"),
+            {"columns": "3,2", "header": True, "format": "csv", "separator": ":"},
+        ),
+        ("a.tsv", as_csv(PAIRS, "\t"), {"quoted": True}),
+        ("a.csv", "".join(f"{s}\t{t}\t\n\t\n" for s, t in PAIRS), {}),
+        (
+            "a.tsv",
+            "".join(f"{s}\t{t}" + "\tnote" * i + "\n" for i, (s, t) in enumerate(PAIRS)),
+            {"check_columns": False},
+        ),
+        ("a.jsonl", as_lines(HUGGING_FACE) + "\n", {"columns": "es,en"}),
+        ("a.json", as_lines(HUGGING_FACE), {"columns": "2,1"}),
+        ("a.jsonl", as_lines({"a": s, "b": t} for s, t in PAIRS), {}),
+        ("a.ndjson", as_lines(PAIRS), {}),
+        ("a.tmx", as_tmx(UNITS), {}),
+        ("a.tmx", as_tmx([*UNITS, {"en": "x", "fr": "y"}], ""), {"columns": "es,en"}),
+        (
+            "a.tmx",
+            as_tmx(UNITS).replace("Bye", "<bpt>&lt;b&gt;</bpt><hi>B</hi>ye<ept/>").encode("utf-16"),
+            {},
+        ),
+    ],
+    ids=lambda x: x if isinstance(x, str) and len(x) < 10 else "",
+)
+def test_each_form_gives_the_same_pairs(name, content, settings, tmp_path):
+    assert read(tmp_path / name, content, **settings) == PAIRS
+
+
+@pytest.mark.parametrize("records", [HUGGING_FACE, [x["translation"] for x in HUGGING_FACE]])
+def test_parquet_does_too(records, tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(
+        arrow.Table.from_pylist(records), path := tmp_path / "a.parquet", row_group_size=2
+    )
+    assert read(path, columns="es,en") == PAIRS
+    with pytest.raises(UserError, match="not a whole Parquet"):
+        read(path, path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("separator", ",;|")
+def test_any_text_survives_csv(separator, tmp_path):
+    rng = random.Random(0)
+    rows = [tuple("x" + "".join(rng.choices('ab ,;|"é', k=9)) for _ in "st") for _ in range(300)]
+    assert read(tmp_path / "a.csv", as_csv(rows, separator)) == rows
+
+
+def test_a_training_set_has_the_digest_and_held_out_pairs_of_two_files(tmp_path):
+    pairs = [(f"s, {i}", f't "{i}"') for i in range(100)]
+    for side in (0, 1):
+        (tmp_path / str(side)).write_text("".join(pair[side] + "\n" for pair in pairs))
+    (tmp_path / "a.csv").write_text(as_csv(pairs))
+    plain = load_splits(DataConfig(train_source=f"{tmp_path}/0", train_target=f"{tmp_path}/1"))
+    table = load_splits(DataConfig(train_tsv=f"{tmp_path}/a.csv"))
+    assert (table.train.digest, *table[1:]) == (plain.train.digest, *plain[1:])
+
+
+def test_a_tsv_as_people_save_it(tmp_path):
+    text = '\ufeffen\tes\t\r\n"Hi\t"Hola\tCC-BY\r\n\r\n\t\t\r\nsay "a"\tdi "a"\tCC-BY\r\n\r\n'
+    found = read(tmp_path / "a.tsv.gz", gzip.compress(text.encode()), columns="2,1", header=True)
+    assert found == [('"Hola', '"Hi'), ('di "a"', 'say "a"')]
+
+
+def test_a_later_column_may_be_missing(tmp_path):
+    assert read(tmp_path / "a.tsv", "a\tb\tCC-BY\nc\td\n") == [("a", "b"), ("c", "d")]
+
+
+def test_files_with_their_sides_in_another_order_are_refused(tmp_path):
+    (tmp_path / "dev.jsonl").write_text('{"es": "a", "en": "b"}')
+    with pytest.raises(UserError, match="the other way round"):
+        read(tmp_path / "a.jsonl", '{"en": "b", "es": "a"}', dev_tsv=f"{tmp_path}/dev.jsonl")
+
+
+@pytest.mark.parametrize("titles", ["es,en", "English,Spanish", "source_text,target_text"])
+def test_titles_that_are_read_as_a_pair_are_pointed_out(titles, tmp_path, caplog):
+    read(tmp_path / "a.csv", f"{titles}\nHola.,Hello.\n")
+    assert "--data.header" in caplog.text
+
+
+def test_numbers_may_be_a_side_where_there_is_no_other(tmp_path):
+    assert read(tmp_path / "a.tsv", "1\tone\n2\ttwo\n") == [("1", "one"), ("2", "two")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        ("a.tsv", "7\tsí\t12\tyes\n8\tno\t13\tno\n", {}, "Column 1 .* --data.columns=2,4"),
+        ("a.csv", ",es,en\n0,sí,yes\n1,no,no\n", {}, "Column 1 .* --data.columns=2,3"),
+        ("a.tsv", "a\tb\nc\t\td\n", {}, "Line 2 .* 3 columns where most have 2.*check_columns"),
+        ("a.tsv", "a\tb\tc\nd\te\nf\tg\n", {}, "Line 1 .* 3 columns where most have 2"),
+        ("a.tsv", "a\tb\t\nc\t\td\n", {}, "Line 2 .* 3 columns where most have 2"),
+        ("a.tsv", "a\tb\tc\nd\te\n", {"columns": "3,1"}, "Line 2 .* 2 of the 3 columns"),
+        ("a.csv", 'a,b\nc,d\n"e\n,f\n', {}, "Line 3 .* quote.*--data.quoted=false"),
+        ("a.csv", "a,b;c\nd;e,f\n", {}, "--data.separator"),
+        ("a.csv", "es,en\na,b\n", {"columns": "es,fr"}, "no column fr.* 'es', 'en'"),
+        ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"}', {}, "Line 2 .* no field 'b'"),
+        ("a.jsonl", '{"id": "1", "a": "y", "translation": "z"}', {}, "--data.columns=2,3"),
+        ("a.jsonl", '{"a": 1, "b": "y"}', {}, "Line 1 .* not text"),
+        ("a.jsonl", '["\\ud800", "y"]', {}, "half a character"),
+        ("a.json", '[\n{"a": "x"}]', {}, "Line 1 .* not JSON"),
+        ("a.tmx", as_tmx(UNITS)[:-20], {}, "not a whole TMX"),
+        ("a.tmx", as_tmx([*UNITS, {"fr": "x"}]), {}, "es-es, en, fr. Name two"),
+        (
+            "a.tmx",
+            as_tmx([*UNITS, {"es-MX": "x"}]),
+            {"columns": "es,en"},
+            "more than one column es",
+        ),
+    ],
+    ids=lambda x: x if isinstance(x, str) and len(x) < 10 else "",
+)
+def test_a_file_that_could_be_misread_is_named(name, content, settings, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name, content, **settings)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ('a\tb\n"Es ""él""."\tb\n', 2),
+        ('"a"\t"b"\n', 1),
+        ('a\tb\nc\t"Yes, it is."\n', 2),
+        ('"Sí", dijo.\tb\n"a""b"\t"c"\n', None),
+        ('Sí, claro.\t"Yes, it is."\n', None),
+    ],
+)
+def test_a_spreadsheets_quoting_is_pointed_out_once(content, line, tmp_path, caplog):
+    for _ in range(2):
+        assert "".join(f"{s}\t{t}\n" for s, t in read(tmp_path / "a.tsv", content)) == content
+    assert caplog.text.count("--data.quoted to") == bool(line)
+    assert not line or f"Line {line} of" in caplog.text
