@@ -79,7 +79,7 @@ def _arm(name: str, own: Sequence[str], argv: Sequence[str]) -> RunConfig:
         add_run_flags(alone, "", needs_workdir=False)
         alone.parse(own)
         arguments = _arguments()
-        return run_config(arguments, arguments.parse([*argv, *own]))
+        return run_config(arguments, arguments.parse(argv, overrides=own))
     except UserError as error:
         raise UserError(f"In the arm {name}: {error}") from None
 

@@ -1,10 +1,11 @@
 """A command's own absl flags: made from settings, read from flagfiles, and shown by `--help`."""
 
 import importlib
-import itertools
+import logging
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -14,11 +15,18 @@ from nmt_jax.config import IMPORT_ADVICE, Setting, as_text, describe
 from nmt_jax.errors import UserError
 from nmt_jax.recipes import recipe_settings
 
+logger = logging.getLogger("nmt_jax")
+
 _COMMON_FLAGS = {
     "flagfile": "Read flags from a file, one a line.",
     "import": "Import a module that registers your own parts.",
 }
 _HELP_COLUMN, _HELP_WIDTH = 38, 100
+
+
+def one_file(*arguments: Any, **options: Any) -> None:
+    """Defines a flag that names one file or folder. If it is repeated, there is a warning."""
+    flags.DEFINE_string(*arguments, **options)
 
 
 class _SettingFlag(flags.Flag):
@@ -42,6 +50,7 @@ class Arguments:
 
     Attributes:
         changes: The settings that were given, in order, for `Settings.update`.
+        files_read: The flagfiles and the imported modules.
     """
 
     def __init__(self, usage: str | None) -> None:
@@ -49,6 +58,8 @@ class Arguments:
         self._required: list[str] = []
         self._shown_defaults: dict[str, str] = {}
         self._settings: list[tuple[type, bool, Sequence[str]]] = []
+        self._files: dict[str, Sequence[str]] = {}  # Each with the others that it unsets.
+        self.files_read: list[str] = []
         self.changes: list[tuple[str, str]] = []
         for name, help in _COMMON_FLAGS.items():
             self.add(flags.DEFINE_multi_string, name, [], help)
@@ -57,6 +68,8 @@ class Arguments:
         """Defines a flag with one of absl's `DEFINE_` functions."""
         define(name, default, *args, flag_values=self._values)
         self._shown_defaults[name] = _shown(default)
+        if define is one_file:
+            self._files[name] = ()
         if required:
             self._required.append(name)
 
@@ -66,15 +79,20 @@ class Arguments:
         """Asks for a flag for each setting of a class, those of imported parts included."""
         self._settings.append((cls, show_defaults, omit))
 
-    def parse(self, argv: Sequence[str]) -> Any:
+    def parse(self, argv: Sequence[str], overrides: Sequence[str] = ()) -> Any:
         """The flags' values as attributes. A recipe comes first, so other flags override it."""
-        arguments = list(flagfiles.expand(argv))
-        _import_modules(arguments)
+        expanded = _references_overridden(list(flagfiles.expand(argv)))
+        arguments = [argument for argument, _ in (*expanded, *flagfiles.expand(overrides))]
+        given = list(_values_given([(x, None) for x in arguments]))
+        modules = [_import(value) for name, value, _ in given if name == "import"]
+        self.files_read += [value for name, value, _ in given if name == "flagfile"]
+        self.files_read += filter(None, (getattr(x, "__file__", None) for x in modules))
         self._define_settings()
         if {"--help", "-help", "-h", "--helpfull", "--helpshort"} & set(arguments):
             print(self._help())
             raise SystemExit(0)
-        self._parse(arguments)
+        self._parse([x for x in arguments if not x.startswith("--flagfile=")])  # They are read.
+        self._check_no_file_is_ignored(expanded)
         if "recipe" in self._values and self._values.recipe:
             self.changes[:0] = recipe_settings(self._values.recipe)
         for name in self._required:
@@ -88,6 +106,25 @@ class Arguments:
                 if name not in omit:
                     self._values[name] = _SettingFlag(field, self.changes)
                     self._shown_defaults[name] = _shown(field.default) if show_defaults else ""
+                if field.names_input:
+                    group = name[: name.rfind(".") + 1]
+                    self._files[name] = [group + other for other in field.replaces]
+
+    def _check_no_file_is_ignored(self, expanded: Sequence[tuple[str, Path | None]]) -> None:
+        """A flagfile's choice may be overridden without a word, but not the command line's.
+
+        Two training corpora are refused, since whoever names both means to train on both.
+        """
+        named: dict[str, str] = {}
+        for name, value, flagfile in _values_given(expanded):
+            for earlier in (name, *self._files.get(name, ())) if value else ():
+                if (lost := named.pop(earlier, None)) and (earlier, lost) != (name, value):
+                    both = f"--{earlier}={lost} would be ignored, because --{name}={value}"
+                    if flagfile is None and name.startswith(("data.train_", "data.name")):
+                        raise UserError(f"{both} replaces it. Give one, or join the files.")
+                    logger.warning("%s replaces it.", both.replace("would be", "is", 1))
+            if flagfile is None and name in self._files:
+                named[name] = value
 
     def _parse(self, arguments: list[str]) -> None:
         try:
@@ -123,21 +160,36 @@ class Arguments:
         return "\n".join(lines)
 
 
-def _import_modules(arguments: Sequence[str]) -> None:
+def _values_given(
+    arguments: Sequence[tuple[str, Path | None]],
+) -> Iterator[tuple[str, str, Path | None]]:
+    """Each flag's name, value and flagfile, before absl parses them. A boolean's value is junk."""
+    for (argument, flagfile), (following, _) in zip(
+        arguments, [*arguments[1:], ("", None)], strict=False
+    ):
+        name, equals, value = argument.partition("=")
+        if name.startswith("-"):
+            yield name.lstrip("-"), value if equals else following, flagfile
+
+
+def _references_overridden(
+    arguments: list[tuple[str, Path | None]],
+) -> list[tuple[str, Path | None]]:
+    """A command line's references take the place of a flagfile's, as its other files do."""
+    if ("reference", None) not in ((name, origin) for name, _, origin in _values_given(arguments)):
+        return arguments
+    return [(x, origin) for x, origin in arguments if not (origin and re.match("--?reference=", x))]
+
+
+def _import(module: str) -> Any:
     """It comes before parsing, because a module may add flags."""
-    for argument, following in itertools.pairwise([*arguments, ""]):
-        name, equals, module = argument.partition("=")
-        if name in ("--import", "-import"):
-            module = module if equals else following
-            try:
-                importlib.import_module(module)
-            except UserError:
-                raise
-            except (ImportError, ValueError, TypeError) as error:
-                advice = " Name a module, such as my_parts for my_parts.py." * module.endswith(
-                    ".py"
-                )
-                raise UserError(f"Cannot import {module!r}: {error}.{advice}") from None
+    try:
+        return importlib.import_module(module)
+    except UserError:
+        raise
+    except (ImportError, ValueError, TypeError) as error:
+        advice = " Name a module, such as my_parts for my_parts.py." * module.endswith(".py")
+        raise UserError(f"Cannot import {module!r}: {error}.{advice}") from None
 
 
 def _shown(default: Any) -> str:

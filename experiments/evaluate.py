@@ -14,10 +14,10 @@ from typing import Any
 from absl import flags
 
 from experiments import process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
+from experiments.scored_files import read_hypotheses, read_sentences
 from nmt_jax import Translator, UserError
 from nmt_jax.data.corpus import check_aligned
-from nmt_jax.data.text import read_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation import metrics
 from nmt_jax.evaluation.significance import over_sentences, resample
@@ -28,14 +28,21 @@ _TESTED = {"bleu": "BLEU", "chrf": "chrF"}
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
     add, text, texts = arguments.add, flags.DEFINE_string, flags.DEFINE_multi_string
-    add(text, "reference", None, "The right translations, one a line.", required=True)
+    add(
+        texts,
+        "reference",
+        [],
+        "The right translations, one a line. Repeat it for several.",
+        required=True,
+    )
     add(texts, "hypothesis", [], "A system's translations. Others are tested against the first.")
     add(texts, "model_dir", [], "Or a model that translates --source. Repeat it for an ensemble.")
-    add(text, "source", None, "The sentences for --model_dir.")
+    add(one_file, "source", None, "The sentences for --model_dir.")
     add(text, "encoding", "utf-8", "The encoding of the files.")
+    add(text, "hypothesis_encoding", None, "That of --hypothesis. Unset: --encoding.")
     metric_help = "bleu, chrf or course_bleu. Unset: the first two, or all for a course model."
     add(texts, "metric", [], metric_help)
-    add(text, "bleu_tokenizer", None, "13a, intl, zh, char or none. Unset: the model's, or 13a.")
+    add(text, "bleu_tokenizer", None, "One of sacreBLEU's, such as zh. Unset: the model's, or 13a.")
     length_help = "Also score groups of references, each this many tokens wide."
     add(flags.DEFINE_integer, "by_length", None, length_help, 1)
     format_help = "json is an object, or a list of them for several systems."
@@ -47,17 +54,19 @@ def main(argv: Sequence[str]) -> None:
     if given.hypothesis and arguments.changes:
         raise UserError(f"--{arguments.changes[0][0]} needs --model_dir: a file is not searched.")
 
-    references = read_lines(given.reference, given.encoding)
-    texts_by_path = [(x, read_lines(x, given.encoding)) for x in given.hypothesis or [given.source]]
-    for path, lines in texts_by_path:
-        check_aligned(path, lines, given.reference, references)
+    references, *others = (read_sentences(x, given.encoding) for x in given.reference)
+    encodings = given.hypothesis_encoding, given.encoding
+    texts_by_path = [(x, read_hypotheses(x, *encodings)) for x in given.hypothesis]
+    texts_by_path = texts_by_path or [(given.source, read_sentences(given.source, given.encoding))]
+    for path, lines in (*texts_by_path, *zip(given.reference[1:], others, strict=True)):
+        check_aligned(path, lines, given.reference[0], references)
 
     translator = Translator.load(given.model_dir) if given.model_dir else None
     config = translator.bundles[0].config.evaluation if translator else metrics.EvaluationConfig()
     tokenizer = given.bleu_tokenizer or config.bleu_tokenizer
     chosen = [name for names in given.metric for name in names.lower().split(",")]
     chosen = chosen or list(
-        metrics.default_metrics(translator.tokenizers.kind if translator else None)
+        metrics.default_metrics(translator.tokenizers.kind if translator and not others else None)
     )
     metrics.evaluate([""], [""], metrics=chosen, bleu_tokenizer=tokenizer)  # Refuses bad flags now.
     metrics.warn_of_unspaced_text(references, tokenizer, "--bleu_tokenizer")
@@ -65,17 +74,18 @@ def main(argv: Sequence[str]) -> None:
         hypotheses = translator.translate(texts_by_path[0][1], **dict(arguments.changes))
         texts_by_path = [(" + ".join(given.model_dir), hypotheses)]
 
+    how: dict[str, Any] = {"bleu_tokenizer": tokenizer, "other_references": others}
     systems = []
     for name, lines in texts_by_path:
-        scores = metrics.evaluate(lines, references, metrics=chosen, bleu_tokenizer=tokenizer)
+        scores = metrics.evaluate(lines, references, metrics=chosen, **how)
         if given.by_length:
             scores["by_length"] = metrics.bleu_by_length(
-                lines, references, width=given.by_length, bleu_tokenizer=tokenizer
+                lines, references, width=given.by_length, **how
             )
         systems.append({"system": name} | scores)
     for metric in (x for x in _TESTED if x in chosen and len(systems) > 1):
-        baseline, *others = resample([x for _, x in texts_by_path], references, metric, tokenizer)
-        for scores, other in zip(systems[1:], others, strict=True):
+        baseline, *rest = resample([x for _, x in texts_by_path], references, metric, **how)
+        for scores, other in zip(systems[1:], rest, strict=True):
             found = over_sentences(baseline, other)
             scores[f"{metric}_difference"] = found._asdict() | {"significant": found.significant}
 

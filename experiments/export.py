@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from experiments import process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
 from nmt_jax.bundle import Bundle
 from nmt_jax.files import contents, local_path
 from nmt_jax.training import average_checkpoints
@@ -20,9 +20,9 @@ from nmt_jax.training import average_checkpoints
 
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
-    add, text = arguments.add, flags.DEFINE_string
-    add(text, "model_dir", None, "A model or a workdir.", required=True)
-    add(text, "output", None, "A new folder for the model.", required=True)
+    add = arguments.add
+    add(one_file, "model_dir", None, "A model or a workdir.", required=True)
+    add(one_file, "output", None, "A new folder for the model.", required=True)
     add(flags.DEFINE_bool, "int8", False, "Store and multiply the weights in 8 bits.")
     average_help = "Take the mean of a workdir's last N checkpoints, not its best model."
     add(flags.DEFINE_integer, "average", None, average_help)

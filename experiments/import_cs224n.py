@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from experiments import process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
 from nmt_jax import UserError
 from nmt_jax.data.corpus import read_pairs
 from nmt_jax.importers.cs224n import ORDERS, import_cs224n
@@ -22,11 +22,11 @@ from nmt_jax.importers.cs224n import ORDERS, import_cs224n
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
     add, text = arguments.add, flags.DEFINE_string
-    add(text, "checkpoint", None, "The course's model.bin.", required=True)
-    add(text, "output", None, "A new folder for the model.", required=True)
+    add(one_file, "checkpoint", None, "The course's model.bin.", required=True)
+    add(one_file, "output", None, "A new folder for the model.", required=True)
     add(flags.DEFINE_enum, "order", None, ORDERS, "Of the input of W_u. Unset: see above.")
-    add(text, "source", None, "A few sentences, to find the order.")
-    add(text, "reference", None, "Their translations.")
+    add(one_file, "source", None, "A few sentences, to find the order.")
+    add(one_file, "reference", None, "Their translations.")
     add(text, "encoding", "utf-8", "The encoding of those two files.")
     given = arguments.parse(argv)
     if bool(given.source) != bool(given.reference):

@@ -1,11 +1,15 @@
 """What every command does to its process: logs, exit codes, and settings that help speed."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import platform
 import signal
+import socket
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +20,7 @@ from nmt_jax.data.cache import cache_folder
 from nmt_jax.errors import UserError, is_out_of_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SECONDS_TO_LEAVE = 3
 _ACCELERATORS = "nvidiactl", "dxg", "kfd", "accel0", "vfio/0"  # In /dev: NVIDIA, WSL, AMD, TPUs.
 
 
@@ -31,7 +36,7 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
     logger.addHandler(_AboveProgressBar())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    _obey_sigterm()
     _cache_compilations()
     if not _expects_accelerator():
         _keep_freed_memory()
@@ -54,10 +59,44 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
         sys.exit("Error: Out of memory. Lower --batch_size or --beam_size.")
 
 
+def _obey_sigterm() -> None:
+    """Python handles a signal between its own instructions, and one compilation can take minutes.
+
+    So a thread ends the process if it is slow to leave. It waits while a run saves its step.
+    """
+
+    def leave(number: int, frame: object) -> None:
+        sys.exit(128 + number)
+
+    def watch() -> None:
+        while signal.SIGTERM not in reader.recv(64):
+            continue
+        while signal.getsignal(signal.SIGTERM) is not leave:
+            time.sleep(0.1)
+        time.sleep(_SECONDS_TO_LEAVE)
+        os._exit(128 + signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, leave)
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
+    if hasattr(os, "register_at_fork"):  # Or a signal to a pool's worker would end this process.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _cache_compilations() -> None:
     # Whoever can write to this folder can run code here, so it is the user's own.
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        folder = cache_folder() / "compiled"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            logging.getLogger("nmt_jax").warning(
+                "Cannot write %s, so every start compiles anew. Set XDG_CACHE_HOME.", folder
+            )
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

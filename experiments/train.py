@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from absl import flags
 
 from experiments import cluster, process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
 from nmt_jax.evaluation.metrics import describe_scores
 from nmt_jax.recipes import recipe_names
 from nmt_jax.training import RunConfig, train
 from nmt_jax.training.devices.hosts import is_leader
+from nmt_jax.training.start import warn_of_ignored_defaults
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,6 +28,7 @@ def main(argv: Sequence[str]) -> None:
     config = run_config(arguments, given)
 
     cluster.join(given)
+    warn_of_ignored_defaults(config, (name for name, _ in arguments.changes))
     results = train(config, given.workdir)
     for split in ("dev", "test") if is_leader() else ():
         for line in describe_scores(results.get(split, {})):
@@ -34,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def add_run_flags(arguments: Arguments, workdir_help: str, *, needs_workdir: bool = True) -> None:
-    arguments.add(flags.DEFINE_string, "workdir", None, workdir_help, required=needs_workdir)
+    arguments.add(one_file, "workdir", None, workdir_help, required=needs_workdir)
     arguments.add(flags.DEFINE_enum, "recipe", None, recipe_names(), "Packaged settings.")
     arguments.add(flags.DEFINE_string, "encoding", None, "Short for --data.encoding.")
     arguments.add_settings(RunConfig)

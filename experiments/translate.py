@@ -7,23 +7,23 @@ instead, the best first, with blank ones where the search found fewer. A search 
 given takes the model's value.
 """
 
-import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from experiments import process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
+from experiments.outputs import open_output
 from nmt_jax import Translation, Translator, UserError
 from nmt_jax.bundle import find_bundle
 from nmt_jax.data.text import STANDARD_STREAM, stream_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation.plots import plot_attention
-from nmt_jax.files import contents, local_path, replacing
+from nmt_jax.files import contents, local_path
 
 logger = logging.getLogger("nmt_jax")
 
@@ -35,13 +35,23 @@ def main(argv: Sequence[str]) -> None:
     add, text, choice = arguments.add, flags.DEFINE_string, flags.DEFINE_enum
     model_help = "A model, a workdir or builtin:es-en. Repeat it for an ensemble."
     add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
-    add(text, "input", STANDARD_STREAM, "The text, which may be gzipped; - is standard input.")
-    add(text, "output", STANDARD_STREAM, "Where translations go, in UTF-8; - is standard output.")
+    add(
+        one_file,
+        "input",
+        STANDARD_STREAM,
+        "The text, which may be compressed; - is standard input.",
+    )
+    add(
+        one_file,
+        "output",
+        STANDARD_STREAM,
+        "Where translations go, in UTF-8; - is standard output.",
+    )
     add(text, "encoding", "utf-8", "The encoding of the input.")
     add(flags.DEFINE_integer, "nbest", 1, "Translations, or samples, of each line.")
     add(choice, "format", "text", ["text", "jsonl"], "jsonl adds scores and pieces.")
     pictures_help = f"Draw attention for the first {_MOST_PICTURES} lines, as PNGs in a new folder."
-    add(text, "attention_dir", None, pictures_help)
+    add(one_file, "attention_dir", None, pictures_help)
     arguments.add_settings(DecodeConfig, show_defaults=False)
     given = arguments.parse(argv)
 
@@ -56,7 +66,8 @@ def main(argv: Sequence[str]) -> None:
     sources = stream_lines(given.input, given.encoding)
     results = translator.stream(sources, nbest=given.nbest, **options)
     cut_off = 0
-    with _open_output(given.output, given.input, given.model_dir) as output:
+    models = [x for model in given.model_dir for x in contents(find_bundle(model))]
+    with open_output(given.output, [given.input, *models, *arguments.files_read]) as output:
         for number, found in enumerate(results, start=1):
             lines = _as_json(found) if given.format == "jsonl" else _as_text(found, given.nbest)
             output.write(f"{lines}\n".encode())
@@ -83,25 +94,6 @@ def _as_json(found: Sequence[Translation]) -> str:
     fields = "text", "score", "log_prob", "finished", "pieces"
     nbest = [{name: getattr(translation, name) for name in fields} for translation in found]
     return json.dumps({"text": found[0].text, "nbest": nbest}, ensure_ascii=False)
-
-
-@contextlib.contextmanager
-def _open_output(output: str, source: str, models: Sequence[str]) -> Iterator[IO[bytes]]:
-    if output == STANDARD_STREAM:
-        yield sys.stdout.buffer
-        return
-    path = local_path(output)
-    if path.exists() and not path.is_file():  # Such as a pipe, which cannot be replaced.
-        with path.open("wb") as file:
-            yield file
-        return
-    inputs = [local_path(source), *(x for model in models for x in contents(find_bundle(model)))]
-    if path.exists() and any(x.exists() and path.samefile(x) for x in inputs):
-        raise UserError(f"--output={output} is one of the inputs, and would be overwritten.")
-    if not path.parent.is_dir():
-        raise UserError(f"There is no folder {path.parent} for --output.")
-    with replacing(path.resolve()) as file:
-        yield file
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from absl import flags
 
 from experiments import process
-from experiments.arguments import Arguments
+from experiments.arguments import Arguments, one_file
+from experiments.scored_files import read_sentences
 from nmt_jax import Translator, UserError
 from nmt_jax.bundle import find_bundle, is_builtin
-from nmt_jax.data.corpus import read_pairs
+from nmt_jax.data.corpus import check_aligned
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.tuning import PAPER_VALUES, penalty_grid
@@ -27,9 +28,9 @@ def main(argv: Sequence[str]) -> None:
     add, text, values = arguments.add, flags.DEFINE_string, [f"{x:g}" for x in PAPER_VALUES]
     model_help = "A model or a workdir. Repeat it for an ensemble."
     add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
-    add(text, "source", None, "Dev sentences. Unset: those in the (first) workdir.")
-    add(text, "reference", None, "Their translations.")
-    add(text, "encoding", "utf-8", "The encoding of those two files.")
+    add(one_file, "source", None, "Dev sentences. Unset: those in the (first) workdir.")
+    add(flags.DEFINE_multi_string, "reference", [], "Their translations. Repeat it for several.")
+    add(text, "encoding", "utf-8", "The encoding of those files.")
     add(flags.DEFINE_list, "length_penalties", values, "The values of alpha.")
     add(flags.DEFINE_list, "coverage_penalties", values, "The values of beta.")
     add(flags.DEFINE_bool, "save", False, "Make the best pair the model's own.")
@@ -44,15 +45,19 @@ def main(argv: Sequence[str]) -> None:
     translator, folder = Translator.load(given.model_dir), find_bundle(given.model_dir[0])
     own = [Workdir(folder.absolute().parent).text("dev", side) for side in ("source", "reference")]
     if given.source and given.reference:
-        pairs = read_pairs(given.source, given.reference, given.encoding)
+        paths, encoding = [given.source, *given.reference], given.encoding
     elif own[0].exists() and not (given.source or given.reference):
-        pairs = read_pairs(own[0], own[1])
+        paths, encoding = list(map(str, own)), "utf-8"
     else:
         raise UserError("Give dev sentences with both --source and --reference.")
+    sources, *references = (read_sentences(path, encoding) for path in paths)
+    for path, lines in zip(paths[1:], references, strict=True):
+        check_aligned(paths[0], sources, path, lines)
     grid = penalty_grid(
         translator,
-        [pair.source for pair in pairs],
-        [pair.target for pair in pairs],
+        sources,
+        references[0],
+        other_references=references[1:],
         length_penalties=alphas,
         coverage_penalties=betas,
         **dict(arguments.changes, temperature=None),

@@ -3,22 +3,32 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import math
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from flax import traverse_util
 
-from nmt_jax.config import Settings, setting
+from nmt_jax.config import Settings, describe, setting
 from nmt_jax.data import Tokenizers
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
-from nmt_jax.files import PathLike, contents, local_path, new_folder, replacing, write_lines
+from nmt_jax.files import (
+    PathLike,
+    contents,
+    local_path,
+    new_folder,
+    replacing,
+    sole_writer,
+    write_lines,
+)
 from nmt_jax.models import Model, ModelConfig, Role, build_model, weight_roles
 from nmt_jax.models.layers.quantization import dequantize, quantize
 from nmt_jax.models.protocol import Variables
@@ -28,6 +38,7 @@ __all__ = ["Bundle", "BundleConfig"]
 
 FORMAT = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "weights.npz"
+_OF_TRAINING = "model.dropout", "model.init_range"
 _BUILTIN, _BUILTIN_FOLDER = "builtin:", Path(__file__).parent / "builtin"
 
 
@@ -89,14 +100,22 @@ class Bundle:
         Each file is replaced whole, so that new weights for the same model never spoil a reader.
         """
         folder = local_path(folder)
-        if contents(folder) and not overwrite:
-            raise UserError(f"{folder} is not empty. Give a new folder for the model.")
-        with contextlib.nullcontext(folder) if folder.exists() else new_folder(folder) as place:
-            for name, content in self.tokenizers.to_files().items():
+        contents(folder)  # A file is refused.
+        with contextlib.ExitStack() as stack:
+            if not overwrite:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(sole_writer(folder / _WEIGHTS if folder.exists() else folder))
+                if contents(folder):
+                    raise UserError(f"{folder} is not empty. Give a new folder for the model.")
+            place = folder if folder.exists() else stack.enter_context(new_folder(folder))
+            for name, content in (files := self.tokenizers.to_files()).items():
                 with replacing(place / name) as file:
                     file.write(content)
             with replacing(place / _WEIGHTS) as file:
                 np.savez(file, **traverse_util.flatten_dict(self._packed(self.variables), sep="/"))
+                file.flush()
+                with zipfile.ZipFile(file.name, "a") as archive:
+                    archive.comment = json.dumps(_belonging(self.config, files)).encode()
             self.save_settings(place)
 
     def save_settings(self, folder: Path) -> None:
@@ -126,14 +145,14 @@ class Bundle:
             tokenizers = Tokenizers.from_files(kind, files)
         empty = cls(config, {}, tokenizers)
         forms = [expected_weights(empty.model)]
-        if not config.int8:
-            with _reading(folder / _WEIGHTS) as path:
-                return cls(config, _read_weights(path, forms), tokenizers)
-        forms.append(jax.eval_shape(empty._packed, forms[0]))  # Older files have the first form.
+        if config.int8:  # Older files have the first form.
+            forms.append(jax.eval_shape(empty._packed, forms[0]))
         with _reading(folder / _WEIGHTS) as path:
-            packed = cls(config, _read_weights(path, forms), tokenizers)
+            loaded = cls(config, _read_weights(path, forms, _belonging(config, files)), tokenizers)
+        if not config.int8:
+            return loaded
         floats = float_only_weights(empty.model)
-        return packed._with_params(dequantize(packed.variables["params"], floats), int8=True)
+        return loaded._with_params(dequantize(loaded.variables["params"], floats), int8=True)
 
 
 def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Model:
@@ -184,7 +203,15 @@ def check_weights(variables: Variables, expected: Variables) -> None:
             )
 
 
-def _read_weights(path: Path, forms: list[Variables]) -> Variables:
+def _belonging(config: BundleConfig, files: dict[str, bytes]) -> dict[str, Any]:
+    """What weights make sense with. It is their archive's comment, so it is replaced with them."""
+    fields, network = describe(BundleConfig), config.flatten().items()
+    ours = {x: value for x, value in network if x.startswith("model.") and x not in _OF_TRAINING}
+    ours = {x: value for x, value in ours.items() if not fields[x].resumable}
+    return ours | {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def _read_weights(path: Path, forms: list[Variables], beside: dict[str, Any]) -> Variables:
     """Checks every array's header first, so that a false size is refused before it takes memory."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         assert archive.zip is not None
@@ -200,6 +227,12 @@ def _read_weights(path: Path, forms: list[Variables]) -> Variables:
             )
         fitting = (x for x in forms if len(jax.tree.leaves(x)) == len(declared))
         check_weights(declared, next(fitting, forms[0]))
+        for name, theirs in json.loads(archive.zip.comment or "{}").items():
+            if beside.get(name, theirs) != theirs:
+                raise UserError(
+                    f"These weights were saved with another {name} than the one beside them. "
+                    "A model's files must all come from the same model."
+                )
         return traverse_util.unflatten_dict(dict(archive), sep="/")
 
 

@@ -22,10 +22,12 @@ def penalty_grid(
     *,
     length_penalties: Sequence[float] = PAPER_VALUES,
     coverage_penalties: Sequence[float] = PAPER_VALUES,
+    other_references: Sequence[Sequence[str]] = (),
     **search: Any,
 ) -> dict[tuple[float, float], float]:
     """BLEU for each (length penalty, coverage penalty). `search` is as for `translate`."""
-    check_aligned("sources", sources, "references", references)
+    for lines in (references, *other_references):
+        check_aligned("sources", sources, "references", lines)
     config = translator.bundles[0].config
     searches = {
         (alpha, beta): {**search, "length_penalty": alpha, "coverage_penalty": beta}
@@ -36,6 +38,12 @@ def penalty_grid(
     grid, tokenizer = {}, config.evaluation.bleu_tokenizer
     for pair, changes in tqdm(searches.items(), unit="search", disable=None, leave=False):
         hypotheses = translator.translate(sources, **changes)
-        scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
+        scores = evaluate(
+            hypotheses,
+            references,
+            metrics=["bleu"],
+            bleu_tokenizer=tokenizer,
+            other_references=other_references,
+        )
         grid[pair] = scores["bleu"]
     return grid

@@ -40,6 +40,7 @@ def test_a_truncated_file_is_named(folder, name, size):
         ({"tokenizer": "os.system"}, "Unknown tokenizer"),
         ({"model.cell": "mine"}, "Unknown cell 'mine'.*--import"),
         ({"model.hidden_size": 7}, r"The weight params/.* is .*, but the settings"),
+        ({"model.residual": False}, "saved with another model.residual"),
         ({"model.layers": 10**9}, "at most 64"),
     ],
 )
@@ -48,6 +49,14 @@ def test_an_edited_description_names_the_cause(folder, change, message):
     (description["settings"] if "." in next(iter(change)) else description).update(change)
     (folder / "model.json").write_text(json.dumps(description))
     with pytest.raises(UserError, match=message):
+        Bundle.load(folder)
+
+
+def test_another_models_tokenizer_of_the_same_size_is_refused(tmp_path):
+    random_bundle(kind="char").save(folder := tmp_path / "model")
+    pieces = json.loads((folder / "shared.tokenizer").read_bytes())
+    (folder / "shared.tokenizer").write_text(json.dumps(pieces[::-1]))
+    with pytest.raises(UserError, match=r"saved with another shared\.tokenizer"):
         Bundle.load(folder)
 
 

@@ -17,7 +17,12 @@ from nmt_jax.evaluation.overlap import ngrams
 logger = logging.getLogger(__name__)
 
 METRICS = ("bleu", "chrf", "course_bleu")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+)
+_SPACED_TOKENIZERS = "13a", "intl", "none"
+
+References = Sequence[Sequence[str]]  # Each has a translation of every sentence.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,8 +31,8 @@ class EvaluationConfig(Settings):
 
     bleu_tokenizer: str = setting(
         "13a",
-        "How sacreBLEU splits the target language: zh for Chinese, char for Japanese.",
-        choices=("13a", "intl", "zh", "char", "none"),
+        "How sacreBLEU splits the target language: zh for Chinese, char or ja-mecab for Japanese.",
+        choices=tuple(sacrebleu.BLEU.TOKENIZERS),
     )
 
 
@@ -42,13 +47,15 @@ def evaluate(
     *,
     metrics: Sequence[str] = METRICS[:2],
     bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
+    other_references: References = (),
 ) -> dict[str, Any]:
     """Corpus scores from 0 to 100, by name, with "signature" for BLEU and "chrf_signature"."""
     EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
-    check_corpus(hypotheses, references)
+    corpus = as_corpus(hypotheses, references, other_references)
+    if other_references and "course_bleu" in metrics:
+        raise UserError("The course's BLEU takes one reference. Choose bleu or chrf with --metric.")
     if unknown := set(metrics) - set(METRICS):
         raise UserError(f"Unknown metric {unknown.pop()!r}. Choose from {', '.join(METRICS)}.")
-    corpus = list(hypotheses), [list(references)]
     scores: dict[str, Any] = {}
     if "bleu" in metrics:
         bleu = scorer("bleu", bleu_tokenizer)
@@ -68,19 +75,29 @@ def bleu_by_length(
     *,
     width: int = 10,
     bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
+    other_references: References = (),
 ) -> list[dict[str, Any]]:
     """The "bleu" of the "sentences" whose references have "least" to "most" of BLEU's tokens."""
-    check_corpus(hypotheses, references)
+    hypotheses, everyones = as_corpus(hypotheses, references, other_references)
     if width < 1:
         raise UserError(f"The width of a group must be at least 1, not {width}.")
     bleu, groups = scorer("bleu", bleu_tokenizer), defaultdict(list)
-    for hypothesis, reference in zip(hypotheses, references, strict=True):
-        length = max(1, len(bleu.tokenizer(reference).split()))
-        groups[(length - 1) // width].append((hypothesis, reference))
+    for row in zip(hypotheses, *everyones, strict=True):
+        length = max(1, len(bleu.tokenizer(row[1]).split()))
+        groups[(length - 1) // width].append(row)
+
+    def score(rows: list[tuple[str, ...]]) -> float:
+        own, *theirs = zip(*rows, strict=True)
+        return bleu.corpus_score(own, theirs).score
+
     return [
-        {"least": i * width + 1, "most": (i + 1) * width, "sentences": len(pairs)}
-        | {"bleu": bleu.corpus_score([x for x, _ in pairs], [[y for _, y in pairs]]).score}
-        for i, pairs in sorted(groups.items())
+        {
+            "least": i * width + 1,
+            "most": (i + 1) * width,
+            "sentences": len(rows),
+            "bleu": score(rows),
+        }
+        for i, rows in sorted(groups.items())
     ]
 
 
@@ -89,21 +106,27 @@ def scorer(metric: str, bleu_tokenizer: str) -> Any:
     EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
     if metric not in METRICS[:2]:
         raise UserError(f"The metric must be bleu or chrf, not {metric!r}.")
-    return (
-        sacrebleu.CHRF()
-        if metric == "chrf"
-        else sacrebleu.BLEU(force=True, tokenize=bleu_tokenizer)
-    )
+    if metric == "chrf":
+        return sacrebleu.CHRF()
+    try:
+        return sacrebleu.BLEU(force=True, tokenize=bleu_tokenizer)
+    except (RuntimeError, ImportError, OSError, SystemExit) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"sacreBLEU cannot use its tokeniser {bleu_tokenizer}: {cause}") from None
 
 
-def check_corpus(hypotheses: Sequence[str], references: Sequence[str]) -> None:
-    """sacreBLEU checks no shapes."""
-    if isinstance(hypotheses, str) or isinstance(references, str):
-        raise UserError("Give lists of sentences, not single strings.")
-    if len(hypotheses) != len(references) or not len(references):
-        raise UserError(
-            f"Cannot score {len(hypotheses)} hypotheses against {len(references)} references."
-        )
+def as_corpus(
+    hypotheses: Sequence[str], references: Sequence[str], others: References
+) -> tuple[list[str], list[list[str]]]:
+    """As sacreBLEU takes them. It checks no shapes."""
+    for lines in (references, *others):
+        if isinstance(hypotheses, str) or isinstance(lines, str):
+            raise UserError("Give lists of sentences, not single strings.")
+        if len(hypotheses) != len(lines) or not len(lines):
+            raise UserError(
+                f"Cannot score {len(hypotheses)} hypotheses against {len(lines)} references."
+            )
+    return list(hypotheses), [list(lines) for lines in (references, *others)]
 
 
 def describe_scores(scores: dict[str, Any]) -> list[str]:
@@ -118,13 +141,12 @@ def describe_scores(scores: dict[str, Any]) -> list[str]:
 
 
 def warn_of_unspaced_text(references: Sequence[str], bleu_tokenizer: str, flag: str) -> None:
-    """Warns if BLEU would count whole Chinese or Japanese clauses as words."""
+    """Warns if BLEU would count whole clauses of Chinese, Japanese, Thai and the like as words."""
     text = "".join(references[:1000])
-    if bleu_tokenizer not in ("zh", "char") and len(_UNSPACED.findall(text)) > len(text) / 4:
+    if bleu_tokenizer in _SPACED_TOKENIZERS and len(_UNSPACED.findall(text)) > len(text) / 4:
         logger.warning(
-            "The references look Chinese or Japanese, and BLEU on spaces will be near zero. "
-            "Pass %s=zh for Chinese, or %s=char for Japanese.",
-            flag,
+            "The references have no spaces between words, so BLEU on spaces will be near zero. "
+            "Pass %s=zh for Chinese, ja-mecab or char for Japanese, and char for Thai and others.",
             flag,
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from nmt_jax.evaluation.metrics import EvaluationConfig, check_corpus, scorer
+from nmt_jax.evaluation.metrics import EvaluationConfig, References, as_corpus, scorer
 
 CONFIDENCE, RESAMPLES = 0.95, 1000
 
@@ -32,15 +32,19 @@ class Difference(NamedTuple):
 
 
 def resample(
-    systems: Sequence[Sequence[str]], references: Sequence[str], metric: str, bleu_tokenizer: str
+    systems: Sequence[Sequence[str]],
+    references: Sequence[str],
+    metric: str,
+    bleu_tokenizer: str,
+    other_references: References = (),
 ) -> list[Resampled]:
     """The "bleu" or "chrf" of each system. The draws depend on the number of sentences alone."""
     # sacreBLEU has no public way to the counts of each sentence. A test pins these two.
     measure: Any = scorer(metric, bleu_tokenizer)
     counts = []
     for hypotheses in systems:
-        check_corpus(hypotheses, references)
-        counts.append(measure._extract_corpus_statistics(list(hypotheses), [list(references)]))
+        corpus = as_corpus(hypotheses, references, other_references)
+        counts.append(measure._extract_corpus_statistics(*corpus))
     by_sentence = np.array(counts, float).swapaxes(1, 2)
     rng, size, scores = np.random.default_rng(0), len(references), []
     for draw in range(1 + RESAMPLES):
@@ -57,9 +61,12 @@ def paired_bootstrap(
     *,
     metric: str = "bleu",
     bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
+    other_references: References = (),
 ) -> Difference:
     """Compares two outputs. It says nothing of how other seeds would have done."""
-    return over_sentences(*resample([baseline, hypotheses], references, metric, bleu_tokenizer))
+    return over_sentences(
+        *resample([baseline, hypotheses], references, metric, bleu_tokenizer, other_references)
+    )
 
 
 def over_sentences(baseline: Resampled, system: Resampled) -> Difference:

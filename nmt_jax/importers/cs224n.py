@@ -49,6 +49,8 @@ def import_cs224n(
         cause = f"It lacks {error}." if isinstance(error, KeyError) else error
         raise UserError(f"{checkpoint} is not a model.bin of assignment 4. {cause}") from None
     if order:
+        if pairs:
+            logger.warning("The order is given, so the sentence pairs are not used.")
         return bundles[order]
     if not pairs:
         logger.info(

@@ -1,12 +1,15 @@
 import importlib
+import random
 
 import pytest
 
 from experiments import train
 from nmt_jax import UserError
 from nmt_jax.config import describe
+from nmt_jax.data.corpus import Splits
 from nmt_jax.recipes import recipe_names
 from nmt_jax.training import RunConfig
+from nmt_jax.training.storage.workdir import Workdir
 from tests.tiny import ROOT
 
 
@@ -62,6 +65,7 @@ def test_a_flagfile_as_people_write_it(parse, tmp_path):
     ("line", "message"),
     [
         ("--model.residual false", "Line 1 of .* --name=value"),
+        ("--workdir=w --recipe tatoeba", "Line 1 of .* --name=value"),
         ("--flagfile=a.cfg", "includes itself"),
         ("--flagfile=absent.cfg", "Cannot read absent.cfg"),
         ("--model.layer=2", "Did you mean: model.layers"),
@@ -73,6 +77,66 @@ def test_a_bad_flagfile_names_the_cause(parse, tmp_path, line, message):
     (tmp_path / "a.cfg").write_text(line)
     with pytest.raises(UserError, match=message):
         parse(f"--flagfile={tmp_path}/a.cfg")
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ('--data.train_tsv="w/try #2"  # A comment\'s end.', "w/try #2"),
+        ('--data.train_tsv=w/"try #2"', "w/try #2"),
+        ("--model.layers=2 --data.train_tsv='a b'", "a b"),
+        ("--data.train_tsv=a \\\n  --model.layers=2", "a"),
+        # These are as format 1 read them.
+        ("--data.train_tsv=my pairs/it's#1.tsv # It's mine.", "my pairs/it's#1.tsv"),
+        (r"--data.train_tsv=C:\data\a.tsv", r"C:\data\a.tsv"),
+        (r'--data.train_tsv="\\server\a"', r"\\server\a"),
+        ("--data.train_tsv='it's'\n// --data.train_tsv='b'", "it's"),
+        ('--data.train_tsv=a="1,2","2,1"', 'a="1,2","2,1"'),
+    ],
+)
+def test_a_flagfile_is_read_as_a_shell_would(parse, tmp_path, text, path):
+    (tmp_path / "a.cfg").write_text(text)
+    config = parse(f"--flagfile={tmp_path}/a.cfg")
+    assert config.data.train_tsv == path and config.model.layers == (
+        2 if "layers" in text else None
+    )
+
+
+def test_any_value_survives_flags_cfg(parse, tmp_path):
+    rng, workdir = random.Random(0), Workdir(tmp_path)
+    for _ in range(40):
+        texts = ["a" + "".join(rng.choices(" #'\"\\\n\r\t=-/é\u2028", k=6)) for _ in range(3)]
+        config = RunConfig().update(
+            zip(["data.train_tsv", "data.dev_tsv", "train.freeze"], texts, strict=True)
+        )
+        workdir.write_inputs(config, Splits([], [], []))
+        assert parse(f"--flagfile={workdir.flags}") == config
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--data.train_tsv=a --data.train_tsv=b",
+        "--data.train_tsv a --data.train_source b",
+        "--data.train_source=a --data.name=toy-es-en",
+    ],
+)
+def test_two_training_corpora_are_refused(parse, flags):
+    with pytest.raises(UserError, match="=a would be ignored"):
+        parse(*flags.split())
+
+
+@pytest.mark.parametrize("flag", ["data.dev_tsv", "train.init_from", "workdir"])
+def test_any_other_file_that_is_replaced_gets_a_warning(parse, flag, caplog):
+    parse(f"--{flag}=a", f"--{flag}=b")
+    assert f"--{flag}=a is ignored, because --{flag}=b" in caplog.text
+
+
+def test_a_flagfiles_file_may_be_overridden_and_overrides_with_a_warning(parse, tmp_path, caplog):
+    (tmp_path / "a.cfg").write_text("--data.train_tsv=a")
+    flagfile, own = f"--flagfile={tmp_path}/a.cfg", "--data.train_tsv=b"
+    assert parse(flagfile, own, own).data.train_tsv == "b" and not caplog.text
+    assert parse(own, flagfile).data.train_tsv == "a" and "train_tsv=b is ignored" in caplog.text
 
 
 def test_a_leftover_argument_is_refused(parse):

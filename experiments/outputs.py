@@ -1,0 +1,88 @@
+"""Where a command's text goes. No input is overwritten, and no output is left half written."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from nmt_jax import UserError
+from nmt_jax.data.text import STANDARD_STREAM
+from nmt_jax.files import PathLike, compressed, compression_of, local_path, replacing, sole_writer
+
+_DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
+_MOST_LINKS = 40
+
+
+@contextlib.contextmanager
+def open_output(output: str, inputs: Sequence[PathLike]) -> Iterator[IO[bytes]]:
+    """`-` is standard output, and among `inputs`, standard input. A suffix may compress."""
+    compression_of(output)  # The name of an archive is refused.
+    ours = _plain_file(output, sys.stdout)
+    if ours and ours in {_plain_file(x, sys.stdin) for x in inputs}:
+        name = "Standard output" if output == STANDARD_STREAM else f"--output={output}"
+        raise UserError(f"{name} is one of the inputs, and would be overwritten.")
+    if output == STANDARD_STREAM:
+        yield sys.stdout.buffer
+        return
+    with _open(local_path(output)) as file, compressed(file, output, "wb") as content:
+        yield content
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[IO[bytes]]:
+    descriptor = _descriptor(path)
+    if descriptor or (path.exists() and not path.is_file()):
+        # Whoever opened it has emptied it if they meant to, and may write on at its offset.
+        is_ours = descriptor and descriptor.exists() and descriptor.parent.samefile("/dev/fd")
+        with (
+            os.fdopen(os.dup(int(descriptor.name)), "wb")
+            if descriptor and is_ours
+            else path.open("ab") as file
+        ):
+            yield file
+        return
+    path = Path(os.path.realpath(path))
+    if not path.parent.is_dir():
+        raise UserError(f"There is no folder {path.parent} for --output.")
+    for place in (path, path.parent):
+        if place.exists() and not os.access(place, os.W_OK):
+            raise UserError(f"{place} is read-only, so --output cannot be written.")
+    has_other_names = path.exists() and path.stat().st_nlink > 1
+    with sole_writer(path), _rewriting(path) if has_other_names else replacing(path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _rewriting(path: Path) -> Iterator[IO[bytes]]:
+    """A new file would leave the hard links with the old text."""
+    with tempfile.TemporaryFile(dir=path.parent) as whole:
+        yield whole
+        whole.seek(0)
+        with path.open("wb") as file:
+            shutil.copyfileobj(whole, file)
+
+
+def _descriptor(path: Path) -> Path | None:
+    """The open file of a process that it leads to, as /dev/stdout does."""
+    for _ in range(_MOST_LINKS):
+        if _DESCRIPTORS.fullmatch(os.path.realpath(path.parent)):
+            return path
+        if not path.is_symlink():
+            return None
+        path = path.parent / path.readlink()
+    raise UserError(f"{path} is a link that leads back to itself.")
+
+
+def _plain_file(name: PathLike, standard: IO[str]) -> tuple[int, int] | None:
+    """What tells a plain file from all others, whatever route leads to it."""
+    try:
+        status = os.fstat(standard.fileno()) if name == STANDARD_STREAM else local_path(name).stat()
+    except (OSError, AttributeError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
