@@ -1,6 +1,7 @@
 """Trained models on batches of token ids: the compiled search and scoring, and their shapes."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sample
 from nmt_jax.decoding.ensembles import log_mean_probability
 from nmt_jax.decoding.protocol import Step
-from nmt_jax.models import Model
+from nmt_jax.memory import call_bounded, device_memory
+from nmt_jax.models import Model, Seq2Seq
+from nmt_jax.models.layers.dropout import NO_DROPOUT
 from nmt_jax.models.layers.linear import float32_products
 from nmt_jax.models.protocol import Variables
 
@@ -25,6 +28,7 @@ Ids = Sequence[int]
 _LEAST_WIDTH = 16
 # Past either of these a batch has fewer rows, which bounds its memory.
 _FULL_BATCH_WIDTH, _FULL_BATCH_BEAM = 64, 16
+_BYTES_A_NUMBER = 4 * 4 * 3  # In float32, about four times over, within a third of the memory.
 
 
 class Inference:
@@ -67,7 +71,8 @@ class Inference:
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
-            return _search(
+            return call_bounded(
+                _search,
                 self._variables,
                 pad((sources[i] for i in members), rows, width),
                 caps,
@@ -81,7 +86,15 @@ class Inference:
                 **static,
             )
 
-        for members, found in self._in_batches(run, [len(ids) for ids in sources], batch_size):
+        def most_rows(width: int) -> int:
+            outputs = config.length_cap(width) * (width if keep_attention else 2)
+            each = (
+                self._numbers_a_step(width) + outputs + self._state_size(config.length_cap(width))
+            )
+            return self._rows_that_fit(static.get("beam_size", nbest) * each)
+
+        lengths = [len(ids) for ids in sources]
+        for members, found in self._in_batches(run, lengths, batch_size, most_rows):
             for row, i in enumerate(members):
                 yield i, Hypotheses._make(None if x is None else x[row] for x in found)
 
@@ -93,13 +106,40 @@ class Inference:
         def run(members: list[int], rows: int, width: int) -> Array:
             sides = [sources[i] for i in members], [targets[i] for i in members]
             batch = make_batch(*sides, rows, (width, width))
-            return _score(self._variables, batch, self._models_in(config.precision), self._mesh)
+            return call_bounded(
+                _score, self._variables, batch, self._models_in(config.precision), self._mesh
+            )
+
+        def most_rows(width: int) -> int:
+            return self._rows_that_fit(width * self._numbers_a_step(width))
 
         lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
         scores = np.zeros(len(sources))
-        for members, found in self._in_batches(run, lengths, config.batch_size):
+        for members, found in self._in_batches(run, lengths, config.batch_size, most_rows):
             scores[members] = found[: len(members)]
         return scores
+
+    def _numbers_a_step(self, width: int) -> int:
+        """For one hypothesis: its logits, and the hidden layer of its attention."""
+        sizes = (
+            (x.target_vocab_size, x.config.attention_size or x.config.hidden_size)
+            for x in self._models
+        )
+        return sum(vocabulary + width * hidden for vocabulary, hidden in sizes)
+
+    def _state_size(self, max_length: int) -> int:
+        """Of a model that may cache two vectors for each layer and token. Tracing would be slow."""
+        configs = (x.config for x in self._models if not isinstance(x, Seq2Seq))
+        return sum(
+            2 * max_length * x.embed_size * (x.decoder_layers or x.layers or 6) for x in configs
+        )
+
+    def _rows_that_fit(self, numbers_a_row: int) -> int:
+        """A power of two, so that the shapes stay few."""
+        rows = device_memory(self._mesh.devices.flat[0], self._mesh.size) // (
+            _BYTES_A_NUMBER * numbers_a_row
+        )
+        return _power_of_two(rows + 1) // 2
 
     def _models_in(self, precision: str) -> tuple[Model, ...]:
         if precision == "float32":
@@ -107,10 +147,21 @@ class Inference:
         return tuple(model.clone(dtype=jnp.dtype(precision)) for model in self._models)
 
     def _in_batches(
-        self, run: Callable[[list[int], int, int], PyTree], lengths: Sequence[int], batch_size: int
+        self,
+        run: Callable[[list[int], int, int], PyTree],
+        lengths: Sequence[int],
+        batch_size: int,
+        most_rows: Callable[[int], int],
     ) -> Iterator[tuple[list[int], PyTree]]:
         """The next batch starts before one is read, so the devices work while the host does."""
-        started = ((x[0], run(*x)) for x in _batches(lengths, batch_size, self._mesh.size))
+
+        def start(members: list[int], rows: int, width: int) -> tuple[list[int], PyTree]:
+            progress.check_in()
+            return members, run(members, rows, width)
+
+        started = itertools.starmap(
+            start, _batches(lengths, batch_size, self._mesh.size, most_rows)
+        )
         upcoming, advance = next(started, None), progress.counter()
         while upcoming:
             (members, found), upcoming = upcoming, next(started, None)
@@ -119,14 +170,18 @@ class Inference:
 
 
 def _batches(
-    lengths: Sequence[int], batch_size: int, devices: int = 1
+    lengths: Sequence[int],
+    batch_size: int,
+    devices: int = 1,
+    fitting: Callable[[int], int] | None = None,
 ) -> Iterator[tuple[list[int], int, int]]:
     """Indices of similar length with their padded shape. Powers of two keep compilations few."""
     waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     most_rows, start = min(batch_size, _power_of_two(-(-len(lengths) // devices))), 0
     while start < len(waiting):
         width = max(_LEAST_WIDTH, _power_of_two(lengths[waiting[start]]))
-        rows = devices * max(1, min(most_rows, batch_size * _FULL_BATCH_WIDTH // width))
+        rows = min(most_rows, batch_size * _FULL_BATCH_WIDTH // width)
+        rows = devices * max(1, min(rows, fitting(width)) if fitting else rows)
         yield waiting[start : start + rows], rows, width
         start += rows
 
@@ -140,7 +195,7 @@ def start_search(
 ) -> tuple[PyTree, PyTree]:
     """The memory and the first state of each source."""
     bound = model.bind(variables)
-    return bound.start_decoder(bound.encode(source, source != PAD), max_length)
+    return bound.start_decoder(bound.encode(source, source != PAD, dropout=NO_DROPOUT), max_length)
 
 
 def model_step(model: Model, variables: Variables, memory: PyTree, never_output: Ids = ()) -> Step:
@@ -151,10 +206,12 @@ def model_step(model: Model, variables: Variables, memory: PyTree, never_output:
     def step(state: PyTree, token: Int[Array, ""]) -> PyTree:
         batch_of_one = jax.tree.map(lambda x: x[None], (memory, state, token[None]))
         weights = _with_matrices(variables, model.dtype, jnp.float32)
-        decoded = model.apply(weights, *batch_of_one, method="decode")
-        features, attention, state = jax.tree.map(lambda x: x[0], decoded)
-        features, attention = jax.tree.map(lambda x: x[0], (features, attention))  # One token's.
-        log_probs: Any = model.apply(weights, features, method="log_probs")
+        bound = model.bind(weights)
+        features, attention, state = bound.decode(*batch_of_one, dropout=NO_DROPOUT)
+        log_probs, attention = jax.tree.map(
+            lambda x: x[0, 0], (bound.log_probs(features), attention)
+        )
+        state = jax.tree.map(lambda x: x[0], state)
         banned = np.isin(np.arange(len(log_probs)), never_output)
         return jnp.where(banned, -jnp.inf, log_probs), attention, state
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 
 from nmt_jax.data.batching import Batch, make_batch
 from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.memory import call_bounded
 from nmt_jax.models import Model
 from nmt_jax.models.layers.linear import float32_products
 from nmt_jax.models.protocol import Variables
@@ -49,7 +50,9 @@ def probe_arrays(model: Model, variables: Variables, source: list[int], target: 
     # The two widths always differ, so an array's shape shows which side it belongs to.
     widths = [n - n % _WIDTH + _WIDTH + i for i, n in enumerate(lengths)]
     real = dict(zip(widths, lengths, strict=True))
-    found = jax.device_get(_probe(model, variables, make_batch([source], [target], 1, widths)))
+    found = jax.device_get(
+        call_bounded(_probe, model, variables, make_batch([source], [target], 1, widths))
+    )
     found = jax.tree.map(lambda x: x[0, : real[x.shape[1]]] if _has_tokens(x, real) else x, found)
     if found["attention"] is not None:
         found["attention"] = found["attention"][:, : len(source)]

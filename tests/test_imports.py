@@ -15,7 +15,7 @@ LAYERS = [
     ["bundle", "inference", "probing"],
     ["models", "decoding", "data", "evaluation"],
     ["registry"],
-    ["config", "files", "progress", "recipes"],
+    ["config", "files", "memory", "progress", "recipes"],
     ["errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -1,5 +1,6 @@
 """What became of one run, and its translations under one cell's search."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -37,7 +38,7 @@ class Outcome:
 
 
 def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
-    if not run.results.exists():
+    if not (results := run.read_results()):
         if run.failure.exists():
             return Outcome(seed, run, "failed", " ".join(read_lines(run.failure)))
         return Outcome(seed, run, "unfinished")
@@ -52,7 +53,7 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
     figures = {
         "parameters": parameter_count(bundle.model),
         "tokens_per_second": statistics.median(speeds or [0]),  # A median ignores compilations.
-        "seconds": json.loads(run.results.read_bytes())["seconds"],
+        "seconds": results["seconds"],
         "perplexity": scored["perplexity"],
     }
     status, reason = "finished", ""
@@ -67,13 +68,16 @@ def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str) -> dict[str, An
     pairs = getattr(cell.splits, split)
     key = json.dumps([cell.search, pairs, run.results.read_text()]).encode()
     name = f"{run.path.name}.{split}.{hashlib.sha256(key).hexdigest()[:12]}.json"
-    if not (path := run.path.with_name(name)).exists():
-        if split == "dev" and cell.decode == bundle.config.decode:
+    path, hypotheses = run.path.with_name(name), []
+    with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged one is made again.
+        return json.loads(path.read_bytes())
+    if split == "dev" and cell.decode == bundle.config.decode:
+        with contextlib.suppress(UserError):
             hypotheses = read_lines(run.text("dev", "hypothesis"))
-        else:
-            logger.info("Translating %s for %s, %s.", split, cell.label, run.path.name)
-            sources = [pair.source for pair in pairs]
-            hypotheses = Translator(bundle).translate(sources, **cell.decode.flatten())
-        scored = {"perplexity": perplexity(mean_nll(bundle, pairs)), "hypotheses": hypotheses}
-        write_lines(path, [json.dumps({"search": cell.search} | scored, indent=1)])
-    return json.loads(path.read_bytes())
+    if len(hypotheses) != len(pairs):
+        logger.info("Translating %s for %s, %s.", split, cell.label, run.path.name)
+        sources = [pair.source for pair in pairs]
+        hypotheses = Translator(bundle).translate(sources, **cell.decode.flatten())
+    scored = {"perplexity": perplexity(mean_nll(bundle, pairs)), "hypotheses": hypotheses}
+    write_lines(path, [json.dumps({"search": cell.search} | scored, indent=1)])
+    return scored

@@ -1,5 +1,7 @@
 """A study's folder: which run lives where, and training the ones that are missing."""
 
+import contextlib
+import dataclasses
 import json
 import logging
 import re
@@ -12,12 +14,13 @@ from typing import Any
 import filelock
 import jax
 
+from nmt_jax.ablation.effects import effective_settings
 from nmt_jax.ablation.grid import Arm, Cell, idle_flags, make_cells
 from nmt_jax.ablation.outcomes import outcome_of
 from nmt_jax.ablation.plots import draw_plots
 from nmt_jax.ablation.report import make_report
 from nmt_jax.ablation.tables import write_tables
-from nmt_jax.bundle import model_for
+from nmt_jax.bundle import BundleConfig, model_for
 from nmt_jax.config import as_text, describe
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.encoding import encode_corpus
@@ -173,8 +176,15 @@ class Study:
     def _completed(self, identity: dict[str, Any], folder: Path, cell: Cell) -> dict[str, Any]:
         """An older folder may leave out its precision, and settings that were taken for idle."""
         saved = next(folder.glob("seed-*/model/model.json"), None)
-        trained = _read_identity(saved).get("settings", {}) if saved else {}
-        network = {x: trained[x] for x in trained if x.startswith("model.") and x in cell.training}
+        settings = _read_identity(saved).get("settings", {}) if saved else {}
+        network = {}
+        if settings.get("model.architecture") == cell.config.model.architecture:
+            with contextlib.suppress(UserError):  # It may have a part that is not imported now.
+                model = BundleConfig().update(settings).model
+                trained = effective_settings(dataclasses.replace(cell.config, model=model))
+                network = {
+                    x: trained[x] for x in trained if x.startswith("model.") and x in cell.training
+                }
         precision = TrainConfig().update({"precision": identity.get("train.precision")})
         return network | identity | {"train.precision": precision.precision_on(self._platform)}
 
@@ -182,7 +192,7 @@ class Study:
         for folder in dict.fromkeys(self._folders):
             config = self._cells[self._folders.index(folder)].config
             for seed in self._seeds:
-                if not (run := _run(folder, seed)).results.exists():
+                if not (run := _run(folder, seed)).read_results():
                     yield config.update({"train.seed": seed}), run
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import statistics
 import time
 from collections.abc import Iterator
@@ -14,14 +15,15 @@ from jaxtyping import PyTree
 from nmt_jax import progress
 from nmt_jax.config import as_text
 from nmt_jax.data import Tokenizer
+from nmt_jax.errors import UserError
 from nmt_jax.models import initialize, weight_roles
-from nmt_jax.models.weights import expected_weights, parameter_count
+from nmt_jax.models.weights import check_network, expected_weights, parameter_count
 from nmt_jax.planning.job import Job, Shape, make_job
 from nmt_jax.planning.machines import Machine, find_machine
 from nmt_jax.planning.programs import Cost, step_cost
 from nmt_jax.training import RunConfig
 from nmt_jax.training.devices.pipeline.strategy import check_stages
-from nmt_jax.training.devices.usage import Work
+from nmt_jax.training.devices.usage import Work, bytes_on_a_device
 from nmt_jax.training.loop import last_step
 from nmt_jax.training.objectives.reinforcement import RewardedBatch
 from nmt_jax.training.step import for_training, make_objective, make_optimizer, make_update
@@ -88,7 +90,7 @@ class _Step:
 
     def least_bytes(self) -> int:
         """The state and a gradient, which no size of batch changes."""
-        return _bytes_on_a_device((self._state, self._state.variables))
+        return bytes_on_a_device((self._state, self._state.variables))
 
     def cost(self) -> Cost:
         shapes, costs = self.job.largest_shapes(), []
@@ -96,7 +98,7 @@ class _Step:
             for shape in shapes:
                 programs = self._strategy.trace(self._state, self._blank(shape))
                 gradient, update = (x.lower().compile() for x in programs)
-                costs.append(step_cost(gradient, update, _bytes_on_a_device(self._state.optimizer)))
+                costs.append(step_cost(gradient, update, bytes_on_a_device(self._state.optimizer)))
                 progress.counter()(1)
         return Cost(max(x.memory_bytes for x in costs), max(x.kernels for x in costs))
 
@@ -124,11 +126,6 @@ class _Step:
         samples = jax.eval_shape(objective.sample, self._weights, batch, jax.random.key(0))
         samples = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), samples)
         return RewardedBatch(batch, samples, np.zeros(samples.lengths.shape, np.float32))
-
-
-def _bytes_on_a_device(outline: PyTree) -> int:
-    leaves = jax.tree.leaves(outline)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def _flags_that_fit(step: _Step, cost: Cost) -> list[str] | None:
@@ -165,7 +162,12 @@ def _networks(job: Job, devices: int) -> Iterator[dict[str, Any]]:
     if not config.obstacle_to_pipelines():
         stages = range(config.train.model_parallel + 1, _MOST_STAGES + 1)
         yield from ({"train.model_parallel": n} for n in stages if devices % n == 0)
-    sizes = {name: x for name, x in config.flatten().items() if name.startswith("model.")}
+    sizes = {name: x for name, x in config.flatten().items() if re.fullmatch(r"model\.\w+", name)}
     sizes = {name: x for name, x in sizes.items() if name.endswith("_size") and x}
     for halvings in () if config.train.init_from else range(1, min(sizes.values()).bit_length()):
-        yield {name: x >> halvings for name, x in sizes.items()}
+        narrower = {name: x >> halvings for name, x in sizes.items()}
+        try:
+            check_network(config.update(narrower).model)
+        except UserError:  # Such as a width that its heads do not divide.
+            continue
+        yield narrower

@@ -9,6 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from nmt_jax.errors import UserError
+from nmt_jax.memory import device_memory
 
 MOST_DEVICES = 1024
 _JAX_SHARE = 0.75  # Of a card's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION gives another.
@@ -125,6 +126,4 @@ def _local(count: int) -> Machine:
             f"--devices={count} is more than the {len(devices)} of this machine. "
             f"To plan for another, give --device={' or '.join(CARDS)}."
         )
-    memory = (devices[0].memory_stats() or {}).get("bytes_limit")
-    memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // count
-    return Machine(devices[0].device_kind, devices[:count], memory)
+    return Machine(devices[0].device_kind, devices[:count], device_memory(devices[0], count))

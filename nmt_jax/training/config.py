@@ -8,7 +8,7 @@ from nmt_jax.config import Settings, as_text, describe, setting
 from nmt_jax.data import DataConfig, TokenizerConfig
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
-from nmt_jax.evaluation.metrics import EvaluationConfig
+from nmt_jax.evaluation.metrics import EvaluationConfig, scorer
 from nmt_jax.files import local_path
 from nmt_jax.models import ModelConfig
 from nmt_jax.models.config import ARCHITECTURES
@@ -31,12 +31,18 @@ class TrainConfig(Settings):
 
     seed: int = setting(0, "Seeds the weights, batches and dropout.", at_least=0, below=2**31)
     init_from: str | None = setting(
-        None, "Start from this model, workdir or builtin:es-en, with its network and tokenizers."
+        None,
+        "Start from this model, workdir or builtin:es-en, with its network and tokenizers.",
+        names_input=True,
     )
     source_vectors: str | None = setting(
-        None, "Start the source embedding from word vectors, as word2vec or GloVe write them."
+        None,
+        "Start the source embedding from word vectors, as word2vec or GloVe write them.",
+        names_input=True,
     )
-    target_vectors: str | None = setting(None, "The same for the target embedding.")
+    target_vectors: str | None = setting(
+        None, "The same for the target embedding.", names_input=True
+    )
     freeze: str | None = setting(
         None,
         "Leave alone the weights with this regular expression in their path: encoder|embedding.",
@@ -174,6 +180,7 @@ class RunConfig(Settings):
             raise UserError("The mixed objective refines a trained model. Give --train.init_from.")
         if train.init_from and (train.source_vectors or train.target_vectors):
             raise UserError("--train.init_from brings its own embeddings. Give no word vectors.")
+        scorer("bleu", self.evaluation.bleu_tokenizer)  # It may need a package.
         REWARDS[self.objective.reward]  # An unknown name is refused.
         if kind in ("linear", "halving") and not self.has_horizon:
             raise UserError(f"The {kind} schedule needs {HORIZON_FLAGS}.")

@@ -14,7 +14,7 @@ from nmt_jax.bundle import Bundle, model_for
 from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
 from nmt_jax.data.tokenizers.base import PAD
-from nmt_jax.progress import shown
+from nmt_jax.progress import Abandoned, abandoned_if, shown
 from nmt_jax.training.callbacks import Callback, call_back
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.devices import hosts
@@ -60,6 +60,8 @@ class Loop:
         self.config, self.progress = self.record.config, self.record.progress
         self.last_step = last_step(self.config.train, len(self.batches))
         self._work = Work.of(model_for(self.config.model, self.record.tokenizers))
+        self._signals: Sequence[int] = ()
+        self._was_abandoned = False
 
     def run(self) -> None:
         config, progress = self.config.train, self.progress
@@ -80,21 +82,27 @@ class Loop:
             deferred_signals() as signals,
             contextlib.closing(reporter),
             contextlib.closing(profiler),
+            contextlib.closing(self.checkpoints),
+            hosts.watched(self.workdir.failure, self.workdir.note_failure),
         ):
-            if config.init_from and not progress.best_merit:  # The model to beat.
-                self._score(reporter, scheduled=True)
+            self._signals = signals
+            if progress.owes_score:  # This step has its checkpoint.
+                self._score(reporter, scheduled=progress.step % eval_every == 0)
+            elif config.init_from and not progress.best_merit and not progress.step:
+                self._score(reporter, scheduled=True)  # The model to beat.
                 self._save()
-            while not self.reason_to_stop():
+            signal: float = self._was_abandoned
+            while not (signal or self.reason_to_stop()):
                 with profiler.step(progress.step + 1, self.state):
                     self._update(reporter)
                 signal, progress.seconds = poll([max(signals, default=0), self._seconds()])
                 self._after_update(reporter, progress.step % eval_every == 0, bool(signal))
-                if signal:
-                    logger.info("Saved step %d. The same command resumes.", progress.step)
-                    break
-            else:
-                if progress.scored_step != progress.step:  # A resume at a limit already reached.
-                    self._score(reporter, scheduled=False)
+                signal = signal or self._was_abandoned
+            self.checkpoints.wait()
+            if signal:
+                logger.info("Saved step %d. The same command resumes.", progress.step)
+            elif progress.scored_step != progress.step:  # A resume at a limit already reached.
+                self._score(reporter, scheduled=False)
             signals[:] = filter(None, hosts.gather(max(signals, default=0)))
         logger.info("Stopped after step %d: %s.", progress.step, self.reason_to_stop())
 
@@ -111,7 +119,7 @@ class Loop:
             self._save()
 
     def _call_back(self, history: History | None, line: Line) -> Line:
-        if not self.callbacks or self.progress.stop_reason:
+        if not self.callbacks or self.progress.stop_reason or self._was_abandoned:
             return line
         earlier = history.lines() if history else ()
         added, self.progress.stop_reason = hosts.on_leader(
@@ -147,7 +155,7 @@ class Loop:
         return self.batches.get(epoch, index, jax.process_index(), jax.process_count())
 
     def _save(self) -> None:
-        self.checkpoints.save(self.strategy.fetch(self.state), self.record)
+        self.checkpoints.save(lambda: self.strategy.fetch(self.state), self.record)
 
     def _seconds(self) -> float:
         return time.monotonic() - self.started
@@ -187,7 +195,12 @@ class Loop:
         progress = self.progress
         reporter.wait()
         bundle, greedy = self._bundle(), self.config.train.greedy_dev
-        scores = DevScores(*hosts.on_leader(lambda: score_dev(bundle, self.dev, greedy)))
+        found = hosts.on_leader(lambda: self._dev_scores(bundle, greedy))
+        self._was_abandoned = progress.owes_score = found is None
+        if found is None:
+            reporter.flush()
+            return
+        scores = DevScores(*found)
         progress.scored_step = progress.step
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
             progress.best_step, progress.best_merit = progress.step, merit
@@ -201,11 +214,18 @@ class Loop:
         if scheduled and self.config.schedule.kind == "patience":
             self._apply_patience(scores.merit(self.config.schedule.follows)[0])
 
+    def _dev_scores(self, bundle: Bundle, greedy: bool) -> DevScores | None:
+        """None if a signal comes first. A scheduler would not wait for a large dev set."""
+        with contextlib.suppress(Abandoned), abandoned_if(lambda: self._signals):
+            return score_dev(bundle, self.dev, greedy)
+        return None
+
     def _apply_patience(self, merit: float) -> None:
         schedule, before = self.config.schedule, self.progress.plateau
         self.progress.plateau = after = before.after(self.progress.step, merit, schedule.patience)
         if before.trials < after.trials < schedule.trials:
             logger.info("Returning to the weights of step %d, at half the rate.", after.best_step)
+            self.checkpoints.wait()
             try:
                 best = self.checkpoints.read(after.best_step).state
             except DamagedCheckpoint as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Sequence
@@ -66,7 +65,7 @@ def train(
                 loop.run()
                 return hosts.on_leader(lambda: _finish(loop, splits))
         except Exception as error:
-            if hosts.is_leader():
+            if hosts.is_leader() and not folder.failure.exists():  # Another host's is the cause.
                 folder.note_failure(error)
             raise
 
@@ -90,8 +89,8 @@ def _open(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any] | None:
     folder = loop.workdir
     folder.write_inputs(loop.config, splits)
     loop.checkpoints.tidy(loop.progress.step)
-    if loop.reason_to_stop() and folder.results.exists():
-        return json.loads(folder.results.read_bytes())
+    if loop.reason_to_stop() and (results := folder.read_results()):
+        return results
     folder.results.unlink(missing_ok=True)
     folder.failure.unlink(missing_ok=True)
     return None

@@ -1,22 +1,28 @@
 """Where a run starts: from its latest checkpoint, from another model, or from nothing."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 
 from nmt_jax.bundle import Bundle, find_bundle, model_for
-from nmt_jax.data import Tokenizers
+from nmt_jax.config import as_text, describe
+from nmt_jax.data import TokenizerConfig, Tokenizers
+from nmt_jax.data.audit import audit
 from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
+from nmt_jax.data.tokenizers.base import SPECIAL_PIECES
 from nmt_jax.errors import UserError
 from nmt_jax.models import Model, ModelConfig, initialize
 from nmt_jax.models.layers.quantization import FIRST_DELTA
 from nmt_jax.models.weights import check_network, expected_weights, parameter_count
 from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
+from nmt_jax.training.devices.usage import check_state_fits
 from nmt_jax.training.loop import Loop, last_step
 from nmt_jax.training.step import for_training, make_optimizer, make_update
 from nmt_jax.training.storage.checkpoints import Checkpoints
@@ -24,6 +30,7 @@ from nmt_jax.training.storage.record import Progress, Record
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.updates.freezing import describe_frozen
 from nmt_jax.training.updates.optimizers import Optimizer
+from nmt_jax.training.validation import warn_of_swapped_sides
 from nmt_jax.training.word_vectors import with_word_vectors
 
 logger = logging.getLogger(__name__)
@@ -58,10 +65,16 @@ def prepare_loop(
     optimizer = make_optimizer(config, model, record.roles())
     prepare, strategy = make_update(config, model, optimizer, tokenizers.target, jax.devices())
 
+    check_state_fits(strategy.outline(expected_weights(model)))
+    if not earlier:
+        audit(splits, batches.sides, tokenizers)
+    if origin:
+        warn_of_swapped_sides(origin, splits.train)
+
     if earlier:
         state = strategy.place(earlier.state)
         logger.info("Resuming after step %d.", progress.step)
-        if config.train != earlier.record.config.train:  # Such as a higher limit.
+        if _limits(config) != _limits(earlier.record.config):
             progress.stop_reason = None
     else:
         variables = origin.variables if origin else initialize(model, jax.random.key(settings.seed))
@@ -75,6 +88,10 @@ def prepare_loop(
     return Loop(
         record, state, batches, splits.dev, prepare, strategy, checkpoints, workdir, started
     )
+
+
+def _limits(config: RunConfig) -> tuple[float | None, ...]:
+    return config.train.max_steps, config.train.max_epochs, config.train.max_minutes
 
 
 def _log_weights(model: Model, optimizer: Optimizer, steps_per_epoch: int) -> None:
@@ -101,8 +118,8 @@ def first_start(
     if config.model.clipping and not (config.has_horizon or has_bound):
         raise UserError(f"--model.clipping tightens over the run, so it needs {HORIZON_FLAGS}.")
     if origin:
-        tokenizers = origin.tokenizers
-        return _with_network(config, origin.config.model, tokenizers.kind), tokenizers, origin
+        _warn_of_ignored(config, used := _taking_over(config, origin), _changed(config))
+        return used, origin.tokenizers, origin
     tokenizers = learn_tokenizers(splits.train, config.tokenizer, Cache(config.data.cache_dir))
     logger.info("%s", tokenizers.describe(config.tokenizer.vocab_size))
     return config, tokenizers, None
@@ -123,7 +140,7 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
     if earlier.config.train.init_from:
-        config = _with_network(config, earlier.config.model, earlier.tokenizers.kind)
+        config = _with_network(config, earlier.config.model, earlier.config.tokenizer)
     config.check_resumes(earlier.config)
     for split in corpus:
         if corpus[split] != earlier.corpus[split]:
@@ -142,11 +159,50 @@ def _load_origin(init_from: str, workdir: Workdir) -> Bundle:
     return Bundle.load(path).dequantized()
 
 
-def _with_network(config: RunConfig, model: ModelConfig, tokenizer_kind: str) -> RunConfig:
+def _with_network(config: RunConfig, model: ModelConfig, tokenizer: TokenizerConfig) -> RunConfig:
     """The run with another model's network. Dropout stays its own, and it may add clipping."""
     clipping = model.clipping or config.model.clipping
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
-    config = dataclasses.replace(config, model=model).update({"tokenizer.kind": tokenizer_kind})
+    config = dataclasses.replace(config, model=model, tokenizer=tokenizer)
     config.check_pipelines()
     check_network(config.model)
     return config
+
+
+def _taking_over(config: RunConfig, origin: Bundle) -> RunConfig:
+    sides = origin.tokenizers
+    size = max(len(sides.source), len(sides.target), len(SPECIAL_PIECES) + 1)
+    return _with_network(
+        config, origin.config.model, TokenizerConfig(kind=sides.kind, vocab_size=size)
+    )
+
+
+def warn_of_ignored_defaults(config: RunConfig, given: Iterable[str]) -> None:
+    """For a command, which knows that a setting was given even where it has its default."""
+    defaults, values = RunConfig().flatten(), config.flatten()
+    names = [
+        x
+        for x in given
+        if x.startswith(("model.", "tokenizer.")) and values.get(x) == defaults.get(x)
+    ]
+    if names and config.train.init_from:
+        with contextlib.suppress(UserError):  # A resume may outlive the model that it began from.
+            _warn_of_ignored(
+                config, _taking_over(config, Bundle.load(config.train.init_from)), names
+            )
+
+
+def _warn_of_ignored(asked: RunConfig, used: RunConfig, names: Iterable[str]) -> None:
+    before, after = asked.flatten(), used.flatten()
+    ignored = [
+        f"--{name}={as_text(before[name])} (it has {as_text(after.get(name)) or 'none set'})"
+        for name in dict.fromkeys(names)
+        if name in before and before[name] != after.get(name)
+    ]
+    if ignored:
+        logger.warning("The model of --train.init_from overrides %s.", ", ".join(ignored))
+
+
+def _changed(config: RunConfig) -> list[str]:
+    fields = describe(RunConfig)
+    return [name for name, x in config.flatten().items() if x != fields[name].default]

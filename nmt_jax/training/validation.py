@@ -1,18 +1,26 @@
 """Scores of the current weights on dev."""
 
+import itertools
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import Pair
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
+from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation import evaluate
 from nmt_jax.inference import Inference
 from nmt_jax.progress import shown
 from nmt_jax.translator import Translator
 
+logger = logging.getLogger(__name__)
+
+_TRIED_PAIRS, _TRIED_TOKENS = 32, 31
 _MOST_NLL = 700.0  # Its exponential is still a float.
 
 
@@ -52,3 +60,24 @@ def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
     tokenizer = bundle.config.evaluation.bleu_tokenizer
     scores = evaluate(hypotheses, references, metrics=["bleu"], bleu_tokenizer=tokenizer)
     return DevScores(nll, scores["bleu"])
+
+
+def warn_of_swapped_sides(origin: Bundle, pairs: Iterable[Pair]) -> None:
+    """A model finds text in its own direction far likelier, whatever the domain."""
+    sides = origin.tokenizers
+    sample = list(
+        itertools.islice((x for x in pairs if x[0].strip() and x[1].strip()), _TRIED_PAIRS)
+    )
+    both = [*sample, *(pair[::-1] for pair in sample)]
+    sources = [sides.source.encode(source)[:_TRIED_TOKENS] for source, _ in both]
+    targets = [sides.target.encode(target)[:_TRIED_TOKENS] for _, target in both]
+    inference = Inference([origin.model], [origin.variables], never_output=())
+    scores = inference.score(sources, targets, DecodeConfig()) / [len(x) + 1 for x in targets]
+    given, swapped = np.split(scores, 2)
+    if (count := np.sum(swapped > given + 0.5)) > 0.75 * len(sample):
+        logger.warning(
+            "The model of --train.init_from finds %d of the first %d pairs likelier with their "
+            "sides swapped. Check which file or column is the source.",
+            count,
+            len(sample),
+        )

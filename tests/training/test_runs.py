@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from nmt_jax import Translator, UserError
+from experiments import train as command
+from nmt_jax import Translator, UserError, inference
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
@@ -15,7 +16,7 @@ from nmt_jax.training import loop, train
 from nmt_jax.training.storage.checkpoints import Checkpoints
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import DevScores
-from tests.tiny import tiny_run, write_corpus
+from tests.tiny import bag_run, tiny_run, write_corpus
 from tests.training.watching import assert_identical, before_step, metrics, snapshot, state_at
 
 
@@ -141,3 +142,51 @@ def test_other_folders_are_refused(tmp_path):
     assert snapshot(tmp_path) == before
     with Workdir(tmp_path / "live").locked(), pytest.raises(UserError, match="Another process"):
         train(config, tmp_path / "live")
+
+
+def test_init_from_names_what_it_overrides_and_records_what_is_true(toy_workdir, tmp_path, caplog):
+    files = [f"--{name}={x}" for name, x in write_corpus(tmp_path).items()]
+    flags = (
+        "--model.layers=2 --model.embed_size=256 --tokenizer.vocab_size=6000 --train.max_steps=1"
+    )
+    flags += " --data.columns=2,1 --decode.beam_size=1 --train.buckets=1 --model.dropout=0.3"
+    command.main(
+        [*files, *flags.split(), f"--train.init_from={toy_workdir}", f"--workdir={tmp_path}/run"]
+    )
+    size = len(Translator.load(toy_workdir).tokenizers.target)
+    for note in (
+        "layers=2 (it has none set)",
+        "embed_size=256 (it has 32)",
+        f"6000 (it has {size})",
+    ):
+        assert caplog.text.count(note) == 1
+    assert "dropout" not in caplog.text and "32 of the first 32 pairs likelier" in caplog.text
+    assert f"--tokenizer.vocab_size={size}\n" in (tmp_path / "run/flags.cfg").read_text()
+
+
+def test_a_signal_during_a_dev_score_is_obeyed_and_the_resume_is_exact(tmp_path, monkeypatch):
+    changes = {"schedule.kind": "patience", "train.eval_every": 2, "decode.batch_size": 1}
+    config, batches = bag_run(tmp_path, changes), []
+    train(config, tmp_path / "whole")
+
+    def pad(*arguments, pad=inference.pad):  # Once for each batch of a search.
+        batches.append(os.kill(os.getpid(), signal.SIGINT))
+        return pad(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(inference, "pad", pad)
+        train(config, tmp_path / "parts")
+    assert len(batches) == 1 and "dev_bleu" not in metrics(tmp_path / "parts")[-1]
+    assert Checkpoints(tmp_path / "parts/checkpoints").steps() == [2]
+    train(config, tmp_path / "parts")
+    whole, parts = (Checkpoints(tmp_path / x / "checkpoints").read(6) for x in ("whole", "parts"))
+    assert whole.record.progress.plateau.best_step == parts.record.progress.plateau.best_step
+    scores = [[x.get("dev_perplexity") for x in metrics(tmp_path / y)] for y in ("whole", "parts")]
+    assert scores[0] == pytest.approx(scores[1])
+
+
+def test_zeroed_results_are_made_again(tmp_path):
+    config = bag_run(tmp_path)
+    expected = train(config, tmp_path / "run")
+    (tmp_path / "run/results.json").write_bytes(bytes(99))
+    assert train(config, tmp_path / "run")["dev"] == expected["dev"]

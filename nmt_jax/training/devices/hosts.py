@@ -7,7 +7,11 @@ signals or errors until the others have heard of them.
 import contextlib
 import hashlib
 import json
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +19,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from nmt_jax.errors import UserError
+
+_SECONDS_TO_LEAVE = 5
 
 
 def is_leader() -> bool:
@@ -43,6 +49,34 @@ def together() -> Iterator[None]:
     for host, message in enumerate(gather(None)):
         if message:
             raise UserError(f"Host {host} stopped: {message}")
+
+
+@contextlib.contextmanager
+def watched(note: Path, write_note: Callable[[Exception], None]) -> Iterator[None]:
+    """For steps, inside which no host hears of another's error, and would wait for it for ever.
+
+    A host that fails leaves its cause in a file that all see. One that then does not leave the
+    block by itself is stuck in a collective, where only ending the process can reach it.
+    """
+    left = threading.Event()
+
+    def watch() -> None:
+        while not left.wait(1):
+            if note.exists() and not left.wait(_SECONDS_TO_LEAVE):
+                print(f"Error: {note.read_text('utf-8').strip()}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+    if jax.process_count() > 1:
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except Exception as error:
+        if jax.process_count() > 1 and not note.exists():
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            write_note(UserError(f"Host {jax.process_index()} stopped: {cause}"))
+        raise
+    finally:
+        left.set()
 
 
 def on_leader(action: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """How much of its devices a run uses: operations against their peak, and memory."""
 
 import functools
+import math
 import sys
 import time
 from typing import Any, NamedTuple, Self
@@ -9,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jaxtyping import PyTree
 
 from nmt_jax.data import Batch
 from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.errors import UserError
+from nmt_jax.memory import device_memory
 from nmt_jax.models import Model, weight_roles
 from nmt_jax.models.layers.linear import matmul
 from nmt_jax.models.weights import expected_weights
@@ -84,3 +88,22 @@ def peak_memory() -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def bytes_on_a_device(outline: PyTree) -> int:
+    """From shapes with shardings."""
+    leaves = jax.tree.leaves(outline)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def check_state_fits(state: Any) -> None:
+    """Refuses the outline of a state that leaves no room for a gradient, whatever the batch."""
+    needed = bytes_on_a_device((state, state.variables))
+    room = device_memory(jax.local_devices()[0], jax.local_device_count())
+    if needed > room:
+        raise UserError(
+            f"The weights, their gradient and the optimiser's state need {needed:,} bytes "
+            f"({needed / 2**30:.1f} GiB) on each device, which has {room / 2**30:.1f} GiB. "
+            "No batch size helps. Choose a smaller network or vocabulary, or spread it with "
+            "--train.model_parallel; nmt-jax plan finds settings that fit."
+        )

@@ -1,13 +1,16 @@
 """Orbax checkpoints: the weights, the optimiser's state, and one record of all the rest."""
 
 import contextlib
+import copy
+import dataclasses
 import errno
 import json
 import logging
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,27 +45,48 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._writing: Future[None] | None = None
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
 
-    def save(self, state: TrainState, record: Record) -> None:
-        """Adds a checkpoint, and deletes all but the latest few and the best. Every host calls."""
+    def save(self, fetch: Callable[[], TrainState], record: Record) -> None:
+        """Starts a checkpoint, which the leader writes in the background. Every host calls.
+
+        `fetch` gives the state in NumPy. It waits for the last write, so there is one such copy.
+        """
+        self.wait()
+        if hosts.is_leader():
+            record = dataclasses.replace(record, progress=copy.deepcopy(record.progress))
+            self._writing = self._writer.submit(self._write, fetch(), record)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is whole. Its failure is raised here, on every host."""
+        writing, self._writing = self._writing, None
+        with hosts.together():
+            if writing:
+                writing.result()
+
+    def close(self) -> None:
+        """Lets a write finish, even if the run has failed."""
+        self._writer.shutdown()
+
+    def _write(self, state: TrainState, record: Record) -> None:
+        """Adds a checkpoint, and only then deletes all but the latest few and the best."""
         content, progress = record.to_json(), record.progress
         checksums = {"record": _checksum(content), "state": _array_checksum(state)}
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(state),
             record=ocp.args.JsonSave({"format": FORMAT, "checksums": checksums, "run": content}),
         )
-        with hosts.together():
-            self._check_room(state)
+        self._check_room(state)
         with _checkpointer() as checkpointer:
             checkpointer.save(self._folder / str(progress.step), items)
-        if hosts.is_leader():
-            for step in self.steps()[: -record.config.train.keep_checkpoints]:
-                if step not in (progress.best_step, progress.plateau.best_step):
-                    # Under its own name, a half-deleted checkpoint would look like a damaged one.
-                    shutil.rmtree(self._rename(step, "deleted"))
+        for step in self.steps()[: -record.config.train.keep_checkpoints]:
+            if step not in (progress.best_step, progress.plateau.best_step):
+                # Under its own name, a half-deleted checkpoint would look like a damaged one.
+                shutil.rmtree(self._rename(step, "deleted"))
 
     def read(self, step: int) -> Checkpoint:
         with self._reading(step):
@@ -121,10 +145,7 @@ class Checkpoints:
         return (self._folder / str(step)).rename(path)
 
     def _restore(self, step: int, item: str, how: Any) -> Any:
-        # Each host reads for itself, so that one that meets damage leaves no other waiting.
-        me = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        with _checkpointer(multiprocessing_options=alone) as checkpointer:
+        with _checkpointer() as checkpointer:
             items = ocp.args.Composite(**{item: how})
             return checkpointer.restore(self._folder / str(step), items)[item]
 
@@ -141,8 +162,17 @@ class Checkpoints:
             ) from error
 
 
-def _checkpointer(**options: Any) -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(), **options)
+def _checkpointer() -> ocp.Checkpointer:
+    """It waits for no other host. A write is in a thread, and a read may meet damage."""
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handlers = ocp.handlers.create_default_handler_registry(
+        state=ocp.StandardCheckpointHandler(multiprocessing_options=alone),
+        record=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+    )
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    both = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=handlers)
+    return ocp.Checkpointer(both, multiprocessing_options=alone)
 
 
 def _checksum(content: Any) -> int:
@@ -151,4 +181,6 @@ def _checksum(content: Any) -> int:
 
 def _array_checksum(state: TrainState) -> int:
     """Orbax notices a missing or short file, but not a changed byte."""
-    return _checksum([zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(state)])
+    return _checksum(
+        [zlib.crc32(np.ascontiguousarray(x).view(np.uint8).data) for x in jax.tree.leaves(state)]
+    )

@@ -25,6 +25,7 @@ class Progress:
         scored_step: The last step at which dev was scored.
         best_merit: What made `best_step` the best; see `DevScores.merit`.
         declared_roles: False in a run from before weights had roles.
+        owes_score: Whether a signal cut short the dev score that was due at this step.
         stop_reason: Why a callback ended the run, if one did.
     """
 
@@ -38,6 +39,7 @@ class Progress:
     best_merit: list[float] = dataclasses.field(default_factory=list)
     plateau: Plateau = dataclasses.field(default_factory=Plateau)
     declared_roles: bool = False
+    owes_score: bool = False
     stop_reason: str | None = None
 
 

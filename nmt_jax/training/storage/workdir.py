@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,14 @@ class Workdir:
             self.path.mkdir(exist_ok=True)
             write_lines(self.failure, [cause])
 
+    def read_results(self) -> dict[str, Any] | None:
+        """None if the run is unfinished, or if the file is damaged, so that it is made again."""
+        try:
+            results = json.loads(self.results.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return results if isinstance(results, dict) and "dev" in results else None
+
     def write_results(self, results: dict[str, Any]) -> None:
         write_lines(self.results, [json.dumps(results, indent=2)])
 
@@ -86,4 +95,8 @@ class Workdir:
 def _flag_lines(config: RunConfig) -> Iterable[str]:
     yield _HEADER
     yield from (f"--import={module}" for module in user_modules())
-    yield from (f"--{name}={as_text(value)}" for name, value in config.flatten().items())
+    yield from (f"--{name}={_quoted(as_text(x))}" for name, x in config.flatten().items())
+
+
+def _quoted(value: str) -> str:
+    return value and shlex.quote(value)

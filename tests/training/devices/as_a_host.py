@@ -1,6 +1,7 @@
 """The `train` command, as one of the processes of `test_hosts.py`.
 
-The first argument is the signal that this process sends itself during step 2, or 0.
+The first argument is the signal that this process sends itself during step 2, 0 for none, or -1
+to fail there.
 """
 
 import os
@@ -14,7 +15,14 @@ from tests.training.watching import before_step
 
 if __name__ == "__main__":
     number, patch = int(sys.argv.pop(1)), pytest.MonkeyPatch()
-    before_step(patch, lambda step, state: step == 1 and number and os.kill(os.getpid(), number))
+
+    def disturb(step, state):
+        if step == 1 and number < 0:
+            raise ZeroDivisionError("inside a step")
+        if step == 1 and number:
+            os.kill(os.getpid(), number)
+
+    before_step(patch, disturb)
     # JAX has no setting for where its CPU collectives listen, and would choose the host's name.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = lambda **options: gloo(**options, hostname="127.0.0.1")

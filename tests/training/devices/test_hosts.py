@@ -85,6 +85,12 @@ def test_sigterm_to_one_host_stops_both_and_one_process_resumes(alone, tmp_path)
     assert_same_run(tmp_path, expected)
 
 
+def test_an_error_inside_one_hosts_step_ends_both_with_its_cause(alone, tmp_path):
+    hosts = on_two_hosts(alone[0], tmp_path, signals=(0, -1))
+    assert all(exit_codes(hosts)) and all(b"inside a step" in host.stderr for host in hosts)
+    assert "Host 1 stopped: ZeroDivisionError" in (tmp_path / "failure.log").read_text()
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [("--train.seed=1", b"differ in their settings"), ("--data.dev_tsv=absent", b"Cannot read")],
@@ -115,9 +121,10 @@ def test_a_cluster_is_detected_only_on_request(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: seen.append(options))
     monkeypatch.setattr(command, "train", lambda *arguments: {})
     explicit = "--coordinator_address=127.0.0.1:1 --num_processes=2 --process_id=0"
-    for flags in ("", explicit, "--detect_cluster"):
+    for flags in ("", explicit, explicit.replace("127.0.0.1", "host0"), "--detect_cluster"):
         command.main(["--workdir=unused", *flags.split()])
     assert [(x["cluster_detection_method"], x["coordinator_bind_address"]) for x in seen] == [
         ("deactivate", "127.0.0.1:1"),
+        ("deactivate", None),
         (None, None),
     ]

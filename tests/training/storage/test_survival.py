@@ -1,13 +1,16 @@
 """Signals, damage, a full disk and a full memory. `benchmarks.soak` adds SIGKILL."""
 
+import functools
 import json
 import os
 import resource
 import shutil
 import signal
+import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from nmt_jax import UserError
@@ -108,6 +111,24 @@ def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(run, monkeypat
     assert not (workdir / "results.json").exists() and Bundle.load(workdir)
     assert_identical(Checkpoints(workdir / "checkpoints").latest().state, before)
     assert train(config, workdir)["steps"] == 9
+
+
+def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_change_it(
+    finished, tmp_path, monkeypatch
+):
+    went_on, write = threading.Event(), Checkpoints._write
+    before_step(monkeypatch, lambda step, _: step == 3 and went_on.set())
+
+    def slow_write(self, state, record):
+        assert went_on.wait(60)
+        write(self, state, record)
+
+    monkeypatch.setattr(Checkpoints, "_write", slow_write)
+    train(finished[0], tmp_path)
+    saved = Checkpoints(tmp_path / "checkpoints").read(2)
+    assert saved.record.progress.step == 2
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, saved.state, state_at(finished[1], 2))
 
 
 def test_a_checkpoint_that_cannot_fit_is_not_begun(run, monkeypatch):
