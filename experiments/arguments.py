@@ -5,12 +5,12 @@ import logging
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from experiments import flagfiles
+from nmt_jax.buckets import Location
 from nmt_jax.config import IMPORT_ADVICE, Setting, as_text, describe
 from nmt_jax.errors import UserError
 from nmt_jax.recipes import recipe_settings
@@ -110,7 +110,7 @@ class Arguments:
                     group = name[: name.rfind(".") + 1]
                     self._files[name] = [group + other for other in field.replaces]
 
-    def _check_no_file_is_ignored(self, expanded: Sequence[tuple[str, Path | None]]) -> None:
+    def _check_no_file_is_ignored(self, expanded: Sequence[tuple[str, Location | None]]) -> None:
         """A flagfile's choice may be overridden without a word, but not the command line's.
 
         Two training corpora are refused, since whoever names both means to train on both.
@@ -161,8 +161,8 @@ class Arguments:
 
 
 def _values_given(
-    arguments: Sequence[tuple[str, Path | None]],
-) -> Iterator[tuple[str, str, Path | None]]:
+    arguments: Sequence[tuple[str, Location | None]],
+) -> Iterator[tuple[str, str, Location | None]]:
     """Each flag's name, value and flagfile, before absl parses them. A boolean's value is junk."""
     for (argument, flagfile), (following, _) in zip(
         arguments, [*arguments[1:], ("", None)], strict=False
@@ -173,8 +173,8 @@ def _values_given(
 
 
 def _references_overridden(
-    arguments: list[tuple[str, Path | None]],
-) -> list[tuple[str, Path | None]]:
+    arguments: list[tuple[str, Location | None]],
+) -> list[tuple[str, Location | None]]:
     """A command line's references take the place of a flagfile's, as its other files do."""
     if ("reference", None) not in ((name, origin) for name, _, origin in _values_given(arguments)):
         return arguments

@@ -14,7 +14,7 @@ from absl import flags
 from experiments import process
 from experiments.arguments import Arguments, one_file
 from nmt_jax.bundle import Bundle
-from nmt_jax.files import contents, local_path
+from nmt_jax.files import contents, locate
 from nmt_jax.training import average_checkpoints
 
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     else:
         bundle = average_checkpoints(given.model_dir, given.average)
     (bundle.quantized() if given.int8 else bundle).save(given.output)
-    megabytes = sum(path.stat().st_size for path in contents(local_path(given.output))) / 1e6
+    megabytes = sum(path.stat().st_size for path in contents(locate(given.output))) / 1e6
     logging.getLogger("nmt_jax").info("Wrote %s, %.1f MB.", given.output, megabytes)
 
 

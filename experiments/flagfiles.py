@@ -4,14 +4,16 @@ A line with one flag whose value does not begin with a quote has that value as i
 spaces and quotes, up to a comment.
 """
 
-import os
+import contextlib
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nmt_jax.buckets import Location
 from nmt_jax.data.text import clean_line, stream_raw_lines
 from nmt_jax.errors import UserError
+from nmt_jax.files import locate
 
 _FLAG = re.compile(r"--?\w[\w.-]*(=.*)?", re.DOTALL)
 _QUOTED = re.compile(r"(--?\w[\w.-]*=)([\"'])")
@@ -20,8 +22,8 @@ _MOST_LINES_IN_A_VALUE, _MOST_HASHES_IN_A_LINE = 20, 20
 
 
 def expand(
-    arguments: Sequence[str], parents: tuple[Path, ...] = ()
-) -> Iterator[tuple[str, Path | None]]:
+    arguments: Sequence[str], parents: tuple[Location, ...] = ()
+) -> Iterator[tuple[str, Location | None]]:
     """Each argument with the flagfile that it is from. A nested one may be beside its parent."""
     remaining = iter(arguments)
     for argument in remaining:
@@ -32,16 +34,17 @@ def expand(
         value = value if equals else next(remaining, "")
         if not value:
             raise UserError("--flagfile needs a file.")
-        path = Path(value)
-        if parents and os.path.exists(parents[-1].parent / path):  # noqa: PTH110 (it never raises)
-            path = parents[-1].parent / path
-        if path.resolve() in map(Path.resolve, parents):
+        path = locate(value)
+        if parents and isinstance(path, Path) and not path.is_absolute():
+            with contextlib.suppress(OSError):
+                path = beside if (beside := parents[-1].parent / value).exists() else path
+        if path.resolve() in (parent.resolve() for parent in parents):
             raise UserError(f"The flagfile {path} includes itself.")
         yield f"--flagfile={path}", None  # So that the command knows it for an input.
         yield from expand(list(_read(path)), (*parents, path))
 
 
-def _read(path: Path) -> Iterator[str]:
+def _read(path: Location) -> Iterator[str]:
     lines, number = list(stream_raw_lines(path, "utf-8", advice="Save it as UTF-8.")), 0
     while number < len(lines):
         if written := _as_written(lines[number : number + _MOST_LINES_IN_A_VALUE]):

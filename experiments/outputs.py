@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO
 
 from nmt_jax import UserError
+from nmt_jax.buckets import BucketPath, Location
 from nmt_jax.data.text import STANDARD_STREAM
-from nmt_jax.files import PathLike, compressed, compression_of, local_path, replacing, sole_writer
+from nmt_jax.files import PathLike, compressed, compression_of, locate, replacing, sole_writer
 
 _DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
 _MOST_LINKS = 40
@@ -30,12 +31,18 @@ def open_output(output: str, inputs: Sequence[PathLike]) -> Iterator[IO[bytes]]:
     if output == STANDARD_STREAM:
         yield sys.stdout.buffer
         return
-    with _open(local_path(output)) as file, compressed(file, output, "wb") as content:
+    with _open(locate(output)) as file, compressed(file, output, "wb") as content:
         yield content
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[IO[bytes]]:
+def _open(path: Location) -> Iterator[IO[bytes]]:
+    if isinstance(path, BucketPath):
+        if path.is_dir():
+            raise UserError(f"{path} is a folder, where --output needs a file.")
+        with sole_writer(path), replacing(path) as file:
+            yield file
+        return
     descriptor = _descriptor(path)
     if descriptor or (path.exists() and not path.is_file()):
         # Whoever opened it has emptied it if they meant to, and may write on at its offset.
@@ -79,10 +86,12 @@ def _descriptor(path: Path) -> Path | None:
     raise UserError(f"{path} is a link that leads back to itself.")
 
 
-def _plain_file(name: PathLike, standard: IO[str]) -> tuple[int, int] | None:
-    """What tells a plain file from all others, whatever route leads to it."""
+def _plain_file(name: PathLike, standard: IO[str]) -> object:
+    """What tells a plain file from all others, whatever route leads to it. None for the rest."""
+    if isinstance(path := locate(name), BucketPath):
+        return path
     try:
-        status = os.fstat(standard.fileno()) if name == STANDARD_STREAM else local_path(name).stat()
+        status = os.fstat(standard.fileno()) if name == STANDARD_STREAM else path.stat()
     except (OSError, AttributeError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

@@ -23,7 +23,7 @@ from nmt_jax.bundle import find_bundle
 from nmt_jax.data.text import STANDARD_STREAM, stream_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation.plots import plot_attention
-from nmt_jax.files import contents, local_path
+from nmt_jax.files import contents, locate
 
 logger = logging.getLogger("nmt_jax")
 
@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
     arguments.add_settings(DecodeConfig, show_defaults=False)
     given = arguments.parse(argv)
 
-    pictures = local_path(given.attention_dir) if given.attention_dir else None
+    pictures = locate(given.attention_dir) if given.attention_dir else None
     if pictures and contents(pictures):
         raise UserError(f"{pictures} is not empty. Give a new folder for the pictures.")
     translator = Translator.load(given.model_dir)
@@ -78,7 +78,7 @@ def main(argv: Sequence[str]) -> None:
                 pictures.mkdir(parents=True, exist_ok=True)
                 path = pictures / f"{number}.png"
                 plot_attention(best.attention, best.source_pieces, best.pieces, path)
-    if pictures and not pictures.exists():
+    if pictures and not contents(pictures):
         logger.warning("Nothing was drawn: the model has no attention, or the input no text.")
     if cut_off:
         logger.warning(

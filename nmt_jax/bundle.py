@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from nmt_jax.buckets import Location
 from nmt_jax.config import Settings, describe, setting
 from nmt_jax.data import Tokenizers
 from nmt_jax.decoding import DecodeConfig
@@ -23,8 +24,9 @@ from nmt_jax.evaluation.metrics import EvaluationConfig
 from nmt_jax.files import (
     PathLike,
     contents,
-    local_path,
+    locate,
     new_folder,
+    on_disk,
     replacing,
     sole_writer,
     write_lines,
@@ -99,7 +101,7 @@ class Bundle:
 
         Each file is replaced whole, so that new weights for the same model never spoil a reader.
         """
-        folder = local_path(folder)
+        folder = locate(folder)
         contents(folder)  # A file is refused.
         with contextlib.ExitStack() as stack:
             if not overwrite:
@@ -118,7 +120,7 @@ class Bundle:
                     archive.comment = json.dumps(_belonging(self.config, files)).encode()
             self.save_settings(place)
 
-    def save_settings(self, folder: Path) -> None:
+    def save_settings(self, folder: Location) -> None:
         """Writes the description alone, beside weights and tokenizers that are already there."""
         description = {
             "format": FORMAT,
@@ -147,8 +149,8 @@ class Bundle:
         forms = [expected_weights(empty.model)]
         if config.int8:  # Older files have the first form.
             forms.append(jax.eval_shape(empty._packed, forms[0]))
-        with _reading(folder / _WEIGHTS) as path:
-            loaded = cls(config, _read_weights(path, forms, _belonging(config, files)), tokenizers)
+        with _reading(folder / _WEIGHTS) as path, on_disk(path) as copy:
+            loaded = cls(config, _read_weights(copy, forms, _belonging(config, files)), tokenizers)
         if not config.int8:
             return loaded
         floats = float_only_weights(empty.model)
@@ -170,14 +172,14 @@ def is_builtin(name: PathLike) -> bool:
     return str(name).startswith(_BUILTIN)
 
 
-def find_bundle(folder: PathLike) -> Path:
+def find_bundle(folder: PathLike) -> Location:
     """The folder of the bundle at `folder`, which may be a workdir or a built-in name."""
     if is_builtin(folder):
         known = {_BUILTIN + path.name: path for path in contents(_BUILTIN_FOLDER)}
         if str(folder) not in known:
             raise UserError(f"There is no model {folder}. Choose from {', '.join(known)}.")
         return known[str(folder)]
-    for candidate in (local_path(folder), local_path(folder) / "model"):
+    for candidate in (locate(folder), locate(folder) / "model"):
         if (candidate / _DESCRIPTION).is_file():
             return candidate
     raise UserError(
@@ -237,7 +239,7 @@ def _read_weights(path: Path, forms: list[Variables], beside: dict[str, Any]) ->
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def _reading(path: Location) -> Iterator[Location]:
     try:
         yield path
     except UserError as error:

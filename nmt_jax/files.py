@@ -5,28 +5,39 @@ import os
 import re
 import shutil
 import tarfile
+import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, TypeVar
 
-import filelock
-
+from nmt_jax.buckets import BucketPath, Location
 from nmt_jax.errors import UserError
+from nmt_jax.locks import confirm_leases, exclusive
 
-PathLike = str | os.PathLike[str]
+PathLike = str | os.PathLike[str] | BucketPath
+Place = TypeVar("Place", bound=Location)
 
+_BUCKET = re.compile(r"(gs|s3):/+([^/].*)", re.DOTALL)  # `Path` leaves only one of the slashes.
 _ARCHIVE = re.compile(
     r"\.(zip|7z|rar|tar\.(gz|bz2|xz|zst)|t[gx]z|tbz2?|xlsx?|ods|docx)$", re.IGNORECASE
 )
 
 
-def local_path(path: PathLike) -> Path:
-    """The path with `~` expanded. A URL is refused, where `Path` would make it a folder name."""
+def locate(path: PathLike) -> Location:
+    """A local path with `~` expanded, or one in a bucket. Other URLs are refused."""
     if "\0" in str(path):
         raise UserError(f"{str(path)!r} is not a path: it holds a NUL.")
-    if "://" in str(path):
-        raise UserError(f"{path} is a URL. Download it, or mount the bucket and give that path.")
+    if url := _BUCKET.fullmatch(str(path)):
+        return BucketPath(url[1], PurePosixPath(url[2]))
+    if isinstance(path, BucketPath) or "://" in str(path):
+        raise UserError(f"{path} is a URL, but not of a gs:// or s3:// bucket. Download it.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on a name like ~draft)
+
+
+def local_path(path: PathLike, purpose: str) -> Path:
+    if isinstance(found := locate(path), BucketPath):
+        raise UserError(f"{purpose} must be on a disk, and {path} is in a bucket.")
+    return found
 
 
 def compression_of(path: PathLike) -> str | None:
@@ -34,13 +45,14 @@ def compression_of(path: PathLike) -> str | None:
     from fsspec.utils import infer_compression
 
     # A corpus's target is often called train.tar, so there the content decides.
-    is_tar = str(path).endswith(".tar") and os.path.isfile(path) and tarfile.is_tarfile(path)  # noqa: PTH113
-    if is_tar or _ARCHIVE.search(str(path)):
+    name = str(path)
+    is_tar = name.endswith(".tar") and os.path.isfile(name) and tarfile.is_tarfile(name)  # noqa: PTH113
+    if is_tar or _ARCHIVE.search(name):
         raise UserError(
             f"{path} is an archive, not a text file. Unpack or export the text, "
             "which may then be compressed as .gz, .bz2, .xz or .zst."
         )
-    return infer_compression(str(path))
+    return infer_compression(name)
 
 
 def compressed(
@@ -54,27 +66,32 @@ def compressed(
 
 
 @contextlib.contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
+def sole_writer(path: Location) -> Iterator[None]:
     """Refuses a second process that would write `path`. The claim ends with its process."""
     claim = path.with_name(f".{path.name}.writing")
-    try:
-        lock = filelock.FileLock(claim, blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is writing {path}.") from None
-    with lock:
+    with exclusive(claim, refusal=f"Another process is writing {path}."):
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):
-                claim.unlink()
+            with contextlib.suppress(OSError, UserError):
+                confirm_leases(claim)
+                claim.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Location) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole. Readers see the old or the new.
 
     It keeps the old one's permissions, and where that is allowed, its owner and other attributes.
     """
+    if isinstance(path, BucketPath):
+        with tempfile.NamedTemporaryFile() as whole:
+            yield whole
+            whole.flush()
+            confirm_leases(path)
+            path.upload(Path(whole.name))
+        return
+    confirm_leases(path)
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)  # A killed writer's may be read-only.
@@ -100,8 +117,14 @@ def _copy_attributes(old: Path, new: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder that appears at `path`, where nothing is yet, once its files are on the disk."""
+def new_folder(path: Place) -> Iterator[Place]:
+    """A folder that appears at `path`, where nothing is yet, once its files are on the disk.
+
+    A bucket cannot do that, so write last the file that readers look for.
+    """
+    if not isinstance(path, Path):
+        yield path
+        return
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -115,12 +138,25 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
+@contextlib.contextmanager
+def on_disk(path: Location) -> Iterator[Path]:
+    """A file or a folder itself, or a passing copy of one in a bucket."""
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy")
+        for part in path.objects() or [path]:
+            part.download(copy / part.key.relative_to(path.key))
+        yield copy
+
+
+def write_lines(path: Location, lines: Iterable[str]) -> None:
     with replacing(path) as file:
         file.writelines(f"{line}\n".encode() for line in lines)
 
 
-def contents(folder: Path) -> list[Path]:
+def contents(folder: Location) -> list[Location]:
     """What is in a folder, apart from hidden files. A folder that does not exist is empty."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, where a folder is needed.")

@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from nmt_jax.buckets import BucketPath
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import check_aligned
 from nmt_jax.data.text import MAX_CHARACTERS, clean_line
@@ -76,7 +77,9 @@ class Translator:
     @classmethod
     def load(cls, model_dir: PathLike | Sequence[PathLike], *others: PathLike) -> Self:
         """Loads a saved model, a workdir's best or `builtin:es-en`. Several make an ensemble."""
-        folders = [model_dir] if isinstance(model_dir, str | os.PathLike) else model_dir
+        folders = (
+            [model_dir] if isinstance(model_dir, str | os.PathLike | BucketPath) else model_dir
+        )
         return cls(*map(Bundle.load, [*folders, *others]))
 
     def translate(self, sources: Iterable[str], **search: Any) -> list[str]:

@@ -4,10 +4,13 @@ import signal
 from pathlib import Path
 
 import filelock
+import fsspec
 import jax
 import matplotlib
 import pytest
 
+from experiments.benchmarks.emulators import emulated
+from nmt_jax import locks
 from tests.tiny import tiny_run
 
 LESS_LLVM = (
@@ -23,6 +26,9 @@ def configure_jax(name, value):
 
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
+# A bucket's URL leads nowhere but to an emulator.
+fsspec.config.conf["gs"] = {"endpoint_url": "http://127.0.0.1:1", "token": "anon"}
+fsspec.config.conf["s3"] = {"endpoint_url": "http://127.0.0.1:1", "anon": True}
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Its list of fonts is slow to make.
 # The workers, and the processes that they start, share a GPU. A TPU can have only one owner.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -67,6 +73,14 @@ def real_data():
         return path
 
     return find
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request, monkeypatch):
+    """The emulator of an empty bucket, in which leases are short."""
+    monkeypatch.setattr(locks, "LEASE", 1.5)
+    with emulated(request.param) as emulator:
+        yield emulator
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ LAYERS = [
     ["models", "decoding", "data", "evaluation"],
     ["registry"],
     ["config", "files", "memory", "progress", "recipes"],
+    ["locks"],
+    ["buckets"],
     ["errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

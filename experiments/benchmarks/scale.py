@@ -4,10 +4,11 @@
 
 For each size, `train` goes from two raw files to the end of a run of one step: it holds out dev and
 test, learns wordpieces and tokenizes. Then it resumes for one more step. Last, `translate` reads
-inputs of two sizes. Memory is the peak of the process's anonymous memory, polled every 20 ms.
-10 million pairs need 5 GB of disk.
+inputs of two sizes. Memory is the peak anonymous memory of the process and its workers together,
+polled every 20 ms. 10 million pairs need 5 GB of disk.
 """
 
+import contextlib
 import re
 import shutil
 import string
@@ -74,14 +75,21 @@ def _measure(label: str, size: str, command: str, *arguments: str) -> None:
     argv = [sys.executable, "-m", f"experiments.{command}", *arguments]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
-            status = Path(f"/proc/{child.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
+            with contextlib.suppress(OSError):  # A worker has just ended.
+                peak = max(peak, _memory(child.pid))
             time.sleep(0.02)
     if child.returncode:
         raise SystemExit(child.returncode)
     print(
         f"| {label} | {size} | {time.monotonic() - started:.0f} | {peak / 1024:.0f} |", flush=True
     )
+
+
+def _memory(pid: int | str) -> int:
+    """In KiB."""
+    own = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(map(int, own)) + sum(map(_memory, children))
 
 
 if __name__ == "__main__":

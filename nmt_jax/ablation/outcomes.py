@@ -66,7 +66,7 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
 def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str) -> dict[str, Any]:
     """Kept beside the run, not in it, so that a finished workdir never changes."""
     pairs = getattr(cell.splits, split)
-    key = json.dumps([cell.search, pairs, run.results.read_text()]).encode()
+    key = json.dumps([cell.search, pairs, run.results.read_bytes().decode()]).encode()
     name = f"{run.path.name}.{split}.{hashlib.sha256(key).hexdigest()[:12]}.json"
     path, hypotheses = run.path.with_name(name), []
     with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged one is made again.

@@ -3,13 +3,13 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nmt_jax.ablation.grid import ARM, label_of
 from nmt_jax.ablation.outcomes import Outcome
+from nmt_jax.buckets import Location
 from nmt_jax.evaluation.plots import new_figure, save_figure
 from nmt_jax.training.devices.gradients import LAYER_NORM
 
@@ -19,11 +19,13 @@ _LINES = "-", "--", ":", "-."
 Series = list[tuple[str, dict[str, str], Sequence[Outcome]]]  # A label, a style and the runs.
 
 
-def draw_plots(report: dict[str, Any], outcomes: Sequence[Sequence[Outcome]], folder: Path) -> None:
+def draw_plots(
+    report: dict[str, Any], outcomes: Sequence[Sequence[Outcome]], folder: Location
+) -> None:
     values = [cell["values"] for cell in report["cells"]]
     last = list(values[0])[-1]
     columns = len({x[last] for x in values})
-    series: dict[Path, Any] = {}  # Cells that share their runs are drawn once.
+    series: dict[Location, Any] = {}  # Cells that share their runs are drawn once.
     for i, runs in enumerate(outcomes):
         style = {"color": f"C{i % columns}", "linestyle": _LINES[i // columns % len(_LINES)]}
         series.setdefault(runs[0].run.path, (label_of(values[i]), style, runs))
@@ -32,7 +34,7 @@ def draw_plots(report: dict[str, Any], outcomes: Sequence[Sequence[Outcome]], fo
     _scores(report, last, folder / "scores.png")
 
 
-def _learning_curves(series: Series, path: Path) -> None:
+def _learning_curves(series: Series, path: Location) -> None:
     figure = new_figure(13, 3.8 + 0.1 * len(series))
     panels = figure.subplots(1, 3, sharex=True)
     for axes, name in zip(panels, ("train_perplexity", "dev_perplexity", "dev_bleu"), strict=True):
@@ -45,7 +47,7 @@ def _learning_curves(series: Series, path: Path) -> None:
     _finish(figure, path)
 
 
-def _gradient_norms(series: Series, path: Path) -> None:
+def _gradient_norms(series: Series, path: Location) -> None:
     """The median over the first tenth of a run, where vanishing shows, and over the last."""
     figure = new_figure(10, 6 + 0.1 * len(series))
     panels = figure.subplots(2, 2, sharex="col", sharey=True)
@@ -70,7 +72,7 @@ def _gradient_norms(series: Series, path: Path) -> None:
     _finish(figure, path)
 
 
-def _scores(report: dict[str, Any], varied: str, path: Path) -> None:
+def _scores(report: dict[str, Any], varied: str, path: Location) -> None:
     """BLEU against the last varied setting, with a line for each combination of the others."""
     places = list(dict.fromkeys(cell["values"][varied] for cell in report["cells"]))
     lines: dict[str, list[Any]] = defaultdict(list)
@@ -106,7 +108,7 @@ def _log_if_any(panels: Iterable[Any]) -> str:
     return "log" if any(y > 0 for y in values) else "linear"
 
 
-def _finish(figure: Any, path: Path) -> None:
+def _finish(figure: Any, path: Location) -> None:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     legend = figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     for text in legend.get_texts():

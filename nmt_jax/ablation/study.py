@@ -8,10 +8,8 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 
 from nmt_jax.ablation.effects import effective_settings
@@ -20,13 +18,15 @@ from nmt_jax.ablation.outcomes import outcome_of
 from nmt_jax.ablation.plots import draw_plots
 from nmt_jax.ablation.report import make_report
 from nmt_jax.ablation.tables import write_tables
+from nmt_jax.buckets import Location
 from nmt_jax.bundle import BundleConfig, model_for
 from nmt_jax.config import as_text, describe
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.encoding import encode_corpus
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
-from nmt_jax.files import PathLike, contents, local_path, new_folder, write_lines
+from nmt_jax.files import PathLike, contents, locate, new_folder, write_lines
+from nmt_jax.locks import exclusive
 from nmt_jax.registry import user_modules
 from nmt_jax.training import RunConfig, train
 from nmt_jax.training.config import TrainConfig
@@ -59,7 +59,7 @@ class Study:
         arms: Mapping[str, Arm] | None = None,
         seeds: int = 3,
     ) -> None:
-        self._path = local_path(workdir).absolute()
+        self._path = locate(workdir).absolute()
         others = [x for x in contents(self._path) if x.suffix not in _DATA_SUFFIXES]
         if others and not any(self._path.glob(f"runs/*/{_IDENTITY}")):
             raise UserError(f"{self._path} holds {others[0].name} and no study. Give a new folder.")
@@ -147,14 +147,15 @@ class Study:
             raise UserError(f"In the cell {cell.label}: {error}") from None
         return len(kept.sources.lengths), kept.digest
 
-    def _claim_folders(self) -> list[Path]:
+    def _claim_folders(self) -> list[Location]:
         """Runs are found by what was trained, so a grid can grow or change its order."""
         runs, defaults = self._path / "runs", _defaults()
         runs.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(runs / ".lock"):
-            known = {x.parent: _read_identity(x) for x in sorted(runs.glob(f"[!.]*/{_IDENTITY}"))}
+        with exclusive(runs / ".lock"):
+            cells = (x for x in contents(runs) if (x / _IDENTITY).is_file())
+            known = {folder: _read_identity(folder / _IDENTITY) for folder in cells}
 
-            def folder_of(cell: Cell) -> Path:
+            def folder_of(cell: Cell) -> Location:
                 for folder, identity in known.items():
                     # A setting that is newer than the folder had its default's behaviour.
                     if (
@@ -173,9 +174,9 @@ class Study:
                 write_lines(runs / _PLATFORM, [self._platform])
             return folders
 
-    def _completed(self, identity: dict[str, Any], folder: Path, cell: Cell) -> dict[str, Any]:
+    def _completed(self, identity: dict[str, Any], folder: Location, cell: Cell) -> dict[str, Any]:
         """An older folder may leave out its precision, and settings that were taken for idle."""
-        saved = next(folder.glob("seed-*/model/model.json"), None)
+        saved: Any = next(folder.glob("seed-*/model/model.json"), None)
         settings = _read_identity(saved).get("settings", {}) if saved else {}
         network = {}
         if settings.get("model.architecture") == cell.config.model.architecture:
@@ -235,18 +236,18 @@ def _different_pairs(cells: Sequence[Cell], pairs: Sequence[tuple[int, str]]) ->
     return [note] if len(groups) > 1 else []
 
 
-def _run(folder: Path, seed: int) -> Workdir:
+def _run(folder: Location, seed: int) -> Workdir:
     return Workdir(folder / f"seed-{seed}")
 
 
-def _read_identity(path: Path) -> dict[str, Any]:
+def _read_identity(path: Location) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{path} is damaged. Move its folder out of the study.") from None
 
 
-def _unused_name(runs: Path, cell: Cell) -> Path:
+def _unused_name(runs: Location, cell: Cell) -> Location:
     trained = [(n, x) for n, x in cell.values.items() if not n.startswith("decode.")]
     name = ",".join(f"{n.rpartition('.')[2]}={x.rpartition('/')[2]}" for n, x in trained)
     name = re.sub(r"[^\w.,=+-]", "_", name, flags=re.ASCII)[:120] or "base"

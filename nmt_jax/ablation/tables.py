@@ -4,10 +4,10 @@ import csv
 import io
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 from nmt_jax.ablation.report import FIGURES, SCORES
+from nmt_jax.buckets import Location
 from nmt_jax.files import write_lines
 
 Report = dict[str, Any]
@@ -28,7 +28,7 @@ _LATEX = {x: "\\" + x for x in "&%$#_{}"} | {
 }
 
 
-def write_tables(report: Report, folder: Path) -> None:
+def write_tables(report: Report, folder: Location) -> None:
     texts = {"md": as_markdown(report), "tex": as_latex(report), "csv": as_csv(report)}
     for suffix, text in (texts | {"json": json.dumps(report, indent=2)}).items():
         write_lines(folder / f"report.{suffix}", [text])

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path, new_folder, write_lines
+from nmt_jax.locks import exclusive
 
 _VERSION = 1  # Raise it when the same key would give other files, as when line cleaning changes.
 _MANIFEST = "checksums.json"
@@ -22,14 +21,14 @@ _MANIFEST = "checksums.json"
 
 def cache_folder() -> Path:
     """The package's folder in the user's cache."""
-    return local_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nmt_jax"
+    return local_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "XDG_CACHE_HOME") / "nmt_jax"
 
 
 class Cache:
     """A folder of entries, each whole or absent. Any number of processes may share it."""
 
     def __init__(self, folder: PathLike | None = None) -> None:
-        self._folder = local_path(folder) if folder else cache_folder() / "corpora"
+        self._folder = local_path(folder, "The cache") if folder else cache_folder() / "corpora"
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], object]) -> Path:
         """The folder that `build` fills, once for each `key`, which JSON must be able to hold."""
@@ -37,7 +36,7 @@ class Cache:
         path = self._folder / f"{kind}-{name}"
         if not _is_whole(path):
             self._make_folder()
-            with filelock.FileLock(self._folder / f".{path.name}.lock"):
+            with exclusive(self._folder / f".{path.name}.lock"):
                 if not _is_whole(path):  # Another process may have built it meanwhile.
                     shutil.rmtree(path, ignore_errors=True)
                     with new_folder(path) as partial:

@@ -13,8 +13,10 @@ from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 
 Train = TypeVar("Train")
+Item = TypeVar("Item")
 
 FILES_CHANGED = "The training files changed while they were being read. Start again."
+_FEW = 256  # Pairs in a chunk that is gone before the garbage collector looks at it.
 
 
 class Pair(NamedTuple):
@@ -37,6 +39,7 @@ class Splits(NamedTuple, Generic[Train]):
 
 
 Reader = Callable[[], Iterable[Pair]]
+Sides = tuple[list[str], list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Corpus:
     def of(cls, read: Reader) -> Self:
         """Counts and hashes the pairs, in one pass."""
         total = hashlib.sha256()
-        size = sum(1 for _ in _hashed(with_progress(read(), "Reading"), total.update))
+        size = sum(map(len, _hashed(with_progress(read(), "Reading"), total.update)))
         return cls(read, size, total.hexdigest())
 
     def __len__(self) -> int:
@@ -59,15 +62,27 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Pair]:
         total = hashlib.sha256()
-        yield from _hashed(self.read(), total.update)
+        for chunk in _hashed(self.read(), total.update):
+            yield from chunk
         if total.hexdigest() != self.digest:
             raise UserError(FILES_CHANGED)
 
 
-def _hashed(pairs: Iterable[Pair], update: Callable[[bytes], None]) -> Iterator[Pair]:
-    for pair in pairs:
-        update(f"{pair.source}\n{pair.target}\n".encode())
-        yield pair
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+
+def by_side(pairs: Iterable[Pair], size: int) -> Iterator[Sides]:
+    """Up to `size` pairs at a time. Two lists of strings are far quicker to pass on than pairs."""
+    for chunk in chunks(itertools.chain.from_iterable(pairs), 2 * size):
+        yield chunk[::2], chunk[1::2]
+
+
+def _hashed(pairs: Iterable[Pair], update: Callable[[bytes], None]) -> Iterator[list[Pair]]:
+    for chunk in chunks(pairs, _FEW):
+        update("\n".join([*itertools.chain.from_iterable(chunk), ""]).encode())
+        yield chunk
 
 
 def with_progress(pairs: Iterable[Pair], label: str) -> Iterable[Pair]:
@@ -87,12 +102,13 @@ def check_aligned(name: object, lines: Sized, other_name: object, other: Sized) 
 def stream_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> Iterator[Pair]:
     """The pairs of two files that match line by line."""
     rows = itertools.zip_longest(stream_lines(source, encoding), stream_lines(target, encoding))
-    for matched, row in enumerate(rows):
-        if None in row:
-            longer = matched + 1 + sum(1 for _ in rows)
-            sources, targets = (range(matched if line is None else longer) for line in row)
-            check_aligned(source, sources, target, targets)
-        yield Pair(*row)
+    for number, chunk in enumerate(chunks(rows, _FEW)):
+        if None in chunk[-1]:
+            counts = [number * _FEW] * 2
+            for row in itertools.chain(chunk, rows):
+                counts = [count + (x is not None) for count, x in zip(counts, row, strict=True)]
+            check_aligned(source, range(counts[0]), target, range(counts[1]))
+        yield from map(Pair._make, chunk)
 
 
 def read_pairs(source: PathLike, target: PathLike, encoding: str = "utf-8") -> list[Pair]:

@@ -1,5 +1,6 @@
 """A corpus as token ids: tokenized once, into files that training maps into memory."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -11,13 +12,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nmt_jax.data.cache import Cache
-from nmt_jax.data.corpus import Corpus, Pair, with_progress
+from nmt_jax.data.corpus import Corpus, Sides, by_side, with_progress
 from nmt_jax.data.tokenizers.base import TOKENIZERS, TokenizerConfig, Tokenizers
+from nmt_jax.data.workers import CHUNK, in_parallel
 from nmt_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_CHUNK = 10_000  # Pairs that are tokenized together.
 _SIDES = "source", "target"
 
 
@@ -73,8 +74,9 @@ def encode_corpus(corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache
     dtype = np.min_scalar_type(max(len(tokenizers.source), len(tokenizers.target)) - 1)
     files = [hashlib.sha256(content).hexdigest() for content in tokenizers.to_files().values()]
     # A user's tokenizer may be edited between runs, which its output on a sample would show.
-    sample = [] if TOKENIZERS.is_packaged(tokenizers.kind) else itertools.islice(corpus, _CHUNK)
-    key = [corpus.digest, tokenizers.kind, files, max_length, _encode(list(sample), tokenizers)]
+    is_ours = TOKENIZERS.is_packaged(tokenizers.kind)
+    sample = [] if is_ours else _encode(next(by_side(corpus, CHUNK), ([], [])), tokenizers)
+    key = [corpus.digest, tokenizers.kind, files, max_length, sample]
     folder = cache.entry("ids", key, lambda x: _write(corpus, tokenizers, max_length, dtype, x))
 
     lengths = [np.fromfile(folder / f"{side}.lengths", np.int16) for side in _SIDES]
@@ -94,24 +96,33 @@ def _write(
     corpus: Corpus, tokenizers: Tokenizers, max_length: int, dtype: np.dtype, folder: Path
 ) -> None:
     logger.info("Tokenizing %d pairs into %s.", len(corpus), folder.parent)
-    pairs, too_long = iter(with_progress(corpus, "Tokenizing")), 0
-    digest = hashlib.sha256(corpus.digest.encode())
-    for chunk in iter(lambda: list(itertools.islice(pairs, _CHUNK)), []):
-        encoded = _encode(chunk, tokenizers)
-        fits = [max(map(len, pair)) <= max_length for pair in encoded]
-        kept = list(itertools.compress(encoded, fits))
-        too_long += len(encoded) - len(kept)
-        digest.update(bytes(fits))
-        for i, side in enumerate(_SIDES):
-            part = Sentences.of([pair[i] for pair in kept])
-            for name, array in (("ids", part.ids.astype(dtype)), ("lengths", part.lengths)):
-                with (folder / f"{side}.{name}").open("ab") as file:
-                    file.write(array.tobytes())
+    too_long, digest = 0, hashlib.sha256(corpus.digest.encode())
+    each = in_parallel if TOKENIZERS.is_packaged(tokenizers.kind) else map
+    work = functools.partial(_pack, tokenizers, max_length, dtype)
+    for fits, files in each(work, by_side(with_progress(corpus, "Tokenizing"), CHUNK)):
+        too_long += fits.count(False)
+        digest.update(fits)
+        for name, content in files.items():
+            with (folder / name).open("ab") as file:
+                file.write(content)
     (folder / "dropped.json").write_text(json.dumps([too_long, digest.hexdigest()]))
 
 
-def _encode(pairs: Sequence[Pair], tokenizers: Tokenizers) -> list[tuple[list[int], list[int]]]:
-    whole = [pair for pair in pairs if pair.source.strip() and pair.target.strip()]
-    sources = tokenizers.source.encode_many([pair.source for pair in whole])
-    targets = tokenizers.target.encode_many([pair.target for pair in whole])
+def _pack(
+    tokenizers: Tokenizers, max_length: int, dtype: np.dtype, sides: Sides
+) -> tuple[bytes, dict[str, bytes]]:
+    """Whether each whole pair fits, and what those that do add to each file."""
+    encoded, files = _encode(sides, tokenizers), {}
+    fits = bytes(max(map(len, pair)) <= max_length for pair in encoded)
+    for i, side in enumerate(_SIDES):
+        part = Sentences.of([pair[i] for pair in itertools.compress(encoded, fits)])
+        files[f"{side}.ids"] = part.ids.astype(dtype).tobytes()
+        files[f"{side}.lengths"] = part.lengths.tobytes()
+    return fits, files
+
+
+def _encode(sides: Sides, tokenizers: Tokenizers) -> list[tuple[list[int], list[int]]]:
+    whole = [bool(source.strip() and target.strip()) for source, target in zip(*sides, strict=True)]
+    sources = tokenizers.source.encode_many(list(itertools.compress(sides[0], whole)))
+    targets = tokenizers.target.encode_many(list(itertools.compress(sides[1], whole)))
     return list(zip(sources, targets, strict=True))

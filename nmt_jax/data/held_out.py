@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from nmt_jax.data.corpus import Pair, Pairs, with_progress
+from nmt_jax.data.corpus import Pair, Pairs, Sides, by_side, with_progress
 from nmt_jax.data.tokenizers.base import normalize
+from nmt_jax.data.workers import CHUNK, in_parallel
 
-_KEYS = np.dtype([("source", "i8"), ("target", "i8"), ("rank", "u8"), ("whole", "?")])
+_KEYS = np.dtype([("source", "i8"), ("target", "i8"), ("rank", ">u8"), ("whole", "?")])
 
 
 def hold_out(pairs: Pairs, size: int) -> tuple[list[Pair], np.ndarray]:
@@ -18,7 +19,10 @@ def hold_out(pairs: Pairs, size: int) -> tuple[list[Pair], np.ndarray]:
     The choice follows a hash of the text, so it needs no seed. Pairs whose sides occur once come
     first. If they are too few, the pairs that share a side with a chosen one do not remain.
     """
-    keys = np.fromiter(map(_keys, with_progress(pairs, "Holding out")), _KEYS)
+    found = bytearray()
+    for part in in_parallel(_keys, by_side(with_progress(pairs, "Holding out"), CHUNK)):
+        found += part
+    keys = np.frombuffer(found, _KEYS)
     repeats = _occurrences(keys["source"]) + _occurrences(keys["target"])
     chosen: dict[int, Pair] = {}
     sources, targets = set(), set()
@@ -40,10 +44,15 @@ def remaining(pairs: Iterable[Pair], mask: np.ndarray) -> Iterator[Pair]:
     return itertools.compress(pairs, itertools.chain(mask, itertools.repeat(True)))
 
 
-def _keys(pair: Pair) -> tuple[int, int, int, bool]:
-    source, target = normalize(pair.source), normalize(pair.target)
-    rank = hashlib.sha256(f"{pair.source}\t{pair.target}".encode()).digest()[:8]
-    return hash(source), hash(target), int.from_bytes(rank), bool(source and target)
+def _keys(sides: Sides) -> bytes:
+    """Each pair's record of `_KEYS`."""
+    records = []
+    for pair in zip(*sides, strict=True):
+        source, target = map(normalize, pair)
+        texts = source, target, "\t".join(pair)
+        records += [hashlib.sha256(text.encode()).digest()[:8] for text in texts]
+        records.append(b"\1" if source and target else b"\0")
+    return b"".join(records)
 
 
 def _occurrences(values: np.ndarray) -> np.ndarray:

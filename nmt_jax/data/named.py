@@ -15,6 +15,7 @@ from nmt_jax.data.cache import cache_folder
 from nmt_jax.data.corpus import Pair, Splits, read_pairs
 from nmt_jax.data.held_out import hold_out, remaining
 from nmt_jax.errors import UserError
+from nmt_jax.files import local_path
 from nmt_jax.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ _MULTI30K_SHA256 = {
 
 
 def _fetch(data_set: str, url: str) -> Path:
-    root = Path(os.environ.get("NMT_JAX_DATA") or cache_folder() / "data").expanduser()
+    root = local_path(os.environ.get("NMT_JAX_DATA") or cache_folder() / "data", "NMT_JAX_DATA")
     path = root / data_set / url.rpartition("/")[2]
     if not path.exists():
         import pooch

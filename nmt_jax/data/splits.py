@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nmt_jax.buckets import Location
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, stream_pairs
@@ -21,12 +22,13 @@ from nmt_jax.data.tables import Table, parse_columns, stream_table
 from nmt_jax.data.text import clean_line
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
-from nmt_jax.files import compression_of, local_path
+from nmt_jax.files import compression_of, locate
 
 logger = logging.getLogger(__name__)
 
 _FILE_KINDS = ("source", "target", "tsv")
 _MOST_HELD_OUT = 2000
+_STAMP = "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns", "version"
 _FORMATS = {
     "tsv": stream_table,
     "csv": stream_table,
@@ -106,7 +108,7 @@ class DataConfig(Settings):
         """The same files, named so that they are found from any folder."""
         names = [f"{split}_{kind}" for split in Splits._fields for kind in _FILE_KINDS]
         paths: dict[str, Any] = {name: getattr(self, name) for name in [*names, "cache_dir"]}
-        paths = {name: str(local_path(path).absolute()) for name, path in paths.items() if path}
+        paths = {name: str(locate(path).absolute()) for name, path in paths.items() if path}
         return dataclasses.replace(self, **paths)
 
 
@@ -115,7 +117,7 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
     named: dict[str, list[str]] = {}
     readers = {split: read for split in Splits._fields if (read := _reader(config, split, named))}
     found = {split: list(read()) for split, read in readers.items() if split != "train"}
-    paths = [local_path(path) for path in _paths(config, "train") if path]
+    paths = [locate(path) for path in _paths(config, "train") if path]
     stamps = _stamps(paths)
     if stamps:
         read = readers["train"]
@@ -217,16 +219,16 @@ def _reader(config: DataConfig, split: str, named: dict[str, list[str]]) -> Read
     return read
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(path: Location) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _stamps(paths: list[Path]) -> list[tuple[int, ...]] | None:
+def _stamps(paths: list[Location]) -> list[list[object]] | None:
     """What any edit changes. None unless all are plain files, which can be read again."""
     if not all(path.is_file() for path in paths):
         return None
-    return [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(Path.stat, paths)]
+    return [[getattr(x, name, None) for name in _STAMP] for x in (path.stat() for path in paths)]
 
 
 def _table(config: DataConfig, path: str) -> tuple[str, Table]:

@@ -1,18 +1,18 @@
 """PNG pictures of attention and of learning."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nmt_jax.buckets import Location
 from nmt_jax.files import replacing
 
 MOST_DRAWN_TOKENS = 120
 
 
 def plot_attention(
-    attention: np.ndarray, source: Sequence[str], target: Sequence[str], path: Path
+    attention: np.ndarray, source: Sequence[str], target: Sequence[str], path: Location
 ) -> None:
     """A row for each target piece and a column for each source piece, up to 120 of each."""
     source, target = source[:MOST_DRAWN_TOKENS], target[:MOST_DRAWN_TOKENS]
@@ -27,7 +27,7 @@ def plot_attention(
     save_figure(figure, path)
 
 
-def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Path) -> None:
+def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Location) -> None:
     """Perplexity and dev BLEU against steps, from the objects of `metrics.jsonl`."""
     from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
@@ -56,7 +56,7 @@ def new_figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def save_figure(figure: Any, path: Path) -> None:
+def save_figure(figure: Any, path: Location) -> None:
     """As PNG, or as PDF if the path says so."""
     import matplotlib
 

@@ -13,7 +13,7 @@ from nmt_jax.data import Tokenizers
 from nmt_jax.data.tokenizers.base import MAX_TOKENS, SPECIAL_PIECES
 from nmt_jax.data.tokenizers.words import CourseTokenizer
 from nmt_jax.errors import UserError
-from nmt_jax.files import PathLike, local_path
+from nmt_jax.files import PathLike, locate
 from nmt_jax.inference import Inference
 from nmt_jax.models.protocol import Variables
 from nmt_jax.models.weights import expected_weights
@@ -113,7 +113,7 @@ def _unpickle(checkpoint: PathLike) -> Any:
             "Reading a course checkpoint needs PyTorch: pip install '.[cs224n]' in the checkout."
         ) from None
     stand_ins = [(_Attributes, "vocab.Vocab"), (_Attributes, "vocab.VocabEntry")]
-    with local_path(checkpoint).open("rb") as file, torch.serialization.safe_globals(stand_ins):
+    with locate(checkpoint).open("rb") as file, torch.serialization.safe_globals(stand_ins):
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:

@@ -9,7 +9,7 @@ from nmt_jax.data import DataConfig, TokenizerConfig
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig, scorer
-from nmt_jax.files import local_path
+from nmt_jax.files import locate
 from nmt_jax.models import ModelConfig
 from nmt_jax.models.config import ARCHITECTURES
 from nmt_jax.recipes import recipe_settings
@@ -158,7 +158,7 @@ class RunConfig(Settings):
         paths = {f"train.{name}": getattr(self.train, name) for name in names}
         config = dataclasses.replace(self, data=self.data.with_absolute_paths())
         return config.update(
-            {n: str(local_path(x).absolute()) for n, x in paths.items() if x and not is_builtin(x)}
+            {n: str(locate(x).absolute()) for n, x in paths.items() if x and not is_builtin(x)}
         )
 
     def for_bundle(self) -> BundleConfig:

@@ -76,7 +76,7 @@ class Loop:
         )
         first = config.profile_from if hosts.is_leader() else None
         profiled = range(first, first + config.profile_steps) if first else range(0)
-        profiler = Profiler(self.workdir.profile, profiled)
+        profiler = Profiler(self.workdir.logs / "profile", profiled)
         poll = hosts.Poll([0, progress.seconds])
         with (
             deferred_signals() as signals,
@@ -155,7 +155,8 @@ class Loop:
         return self.batches.get(epoch, index, jax.process_index(), jax.process_count())
 
     def _save(self) -> None:
-        self.checkpoints.save(lambda: self.strategy.fetch(self.state), self.record)
+        fetch = functools.partial(self.strategy.fetch, self.state)
+        self.checkpoints.save(fetch, self.record, first=self.workdir.publish_logs)
 
     def _seconds(self) -> float:
         return time.monotonic() - self.started

@@ -97,6 +97,7 @@ def _open(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any] | None:
 
 
 def _finish(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any]:
+    loop.workdir.publish_logs()
     results = _final_scores(loop.config, splits, loop.workdir)
     results |= {"steps": loop.progress.step, "best_step": loop.progress.best_step}
     results["seconds"] = time.monotonic() - loop.started

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
+from nmt_jax.buckets import is_inside
 from nmt_jax.bundle import Bundle, find_bundle, model_for
 from nmt_jax.config import as_text, describe
 from nmt_jax.data import TokenizerConfig, Tokenizers
@@ -153,7 +154,7 @@ def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) ->
 
 def _load_origin(init_from: str, workdir: Workdir) -> Bundle:
     path = find_bundle(init_from).resolve()
-    if path.is_relative_to(workdir.path.resolve()):
+    if is_inside(path, workdir.path.resolve()):
         raise UserError("--train.init_from is inside --workdir, and would be overwritten.")
     logger.info("The network and tokenizers are those of %s.", init_from)
     return Bundle.load(path).dequantized()

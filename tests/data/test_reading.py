@@ -81,7 +81,7 @@ def test_a_bad_corpus_names_the_cause(tmp_path, name, content, message):
         ({}, "no training data"),
         ({"train_source": "a"}, "--data.train_target"),
         ({"train_tsv": "absent.tsv"}, "Cannot read absent.tsv"),
-        ({"train_tsv": "gs://bucket/a.tsv"}, "mount the bucket"),
+        ({"train_tsv": "ftp://127.0.0.1/a.tsv"}, "not of a gs:// or s3:// bucket"),
         ({"train_tsv": "a", "columns": "0,1"}, "two different numbers"),
     ],
 )

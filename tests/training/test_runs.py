@@ -137,8 +137,8 @@ def test_other_folders_are_refused(tmp_path):
     before = snapshot(tmp_path)
     with pytest.raises(UserError, match="is not the workdir of a run"):
         train(config, tmp_path)
-    with pytest.raises(UserError, match="mount the bucket"):
-        train(config, "gs://bucket/run")
+    with pytest.raises(UserError, match="is a URL"):
+        train(config, "ftp://127.0.0.1/run")
     assert snapshot(tmp_path) == before
     with Workdir(tmp_path / "live").locked(), pytest.raises(UserError, match="Another process"):
         train(config, tmp_path / "live")

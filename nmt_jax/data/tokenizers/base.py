@@ -39,7 +39,10 @@ class TokenizerConfig(Settings):
 
 def normalize(text: str) -> str:
     """Composes accents and folds all white space into single spaces. Nothing else changes."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    text = unicodedata.normalize("NFC", text)
+    if text.isprintable() and "  " not in text:  # No white space is printable but the space.
+        return text.strip()
+    return " ".join(text.split())
 
 
 def too_small(config: TokenizerConfig, minimum: int) -> UserError:

@@ -1,6 +1,8 @@
 """GNMT's wordpieces (section 4.1), from SentencePiece's BPE."""
 
+import functools
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -22,6 +24,23 @@ from nmt_jax.data.tokenizers.base import (
 from nmt_jax.errors import UserError
 
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
+_MARKER = "\u2581"
+_MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 80 MB.
+
+
+class _Words(dict[str, tuple[int, ...]]):
+    """The ids of words that were seen lately. Text repeats its words, and cutting one is slow."""
+
+    def __init__(self, processor: sentencepiece.SentencePieceProcessor) -> None:
+        self._processor = processor
+
+    def __missing__(self, word: str) -> tuple[int, ...]:
+        if len(self) >= _MOST_WORDS:
+            self.clear()
+        ids = tuple(self._processor.encode(word, out_type=int))
+        if len(ids) <= _MOST_PIECES:
+            self[word] = ids
+        return ids
 
 
 @register_tokenizer("wordpiece", idle=NOT_OF_WORDS)
@@ -32,6 +51,7 @@ class WordpieceTokenizer(Tokenizer):
         self._model = model
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(model)
+        self._words = _Words(self._processor)
 
     @classmethod
     def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self:
@@ -77,7 +97,23 @@ class WordpieceTokenizer(Tokenizer):
         return self._processor.encode(normalize(text), out_type=int)
 
     def encode_many(self, lines: Sequence[str]) -> list[list[int]]:
-        return self._processor.encode(list(map(normalize, lines)), out_type=int)  # On all cores.
+        texts = list(map(normalize, lines))
+        if not self._cuts_words_alone:
+            return self._processor.encode(texts, out_type=int)
+        joined, ids_of = itertools.chain.from_iterable, self._words.__getitem__
+        return [
+            self._processor.encode(text, out_type=int)
+            if _MARKER in text
+            else list(joined(map(ids_of, text.split())))
+            for text in texts
+        ]
+
+    @functools.cached_property
+    def _cuts_words_alone(self) -> bool:
+        """True of the models that `train` makes."""
+        spans = any(_MARKER in piece[1:] for piece in self.pieces(range(len(self))))
+        one, two = self._processor.encode(["a", "a a"], out_type=int)
+        return not spans and two == one + one
 
     def split(self, text: str) -> list[str]:
         return self.pieces(self.encode(text))

@@ -11,13 +11,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from nmt_jax.buckets import Location
 from nmt_jax.errors import UserError
 
 _SECONDS_TO_LEAVE = 5
@@ -52,7 +52,7 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watched(note: Path, write_note: Callable[[Exception], None]) -> Iterator[None]:
+def watched(note: Location, write_note: Callable[[Exception], None]) -> Iterator[None]:
     """For steps, inside which no host hears of another's error, and would wait for it for ever.
 
     A host that fails leaves its cause in a file that all see. One that then does not leave the
@@ -62,9 +62,11 @@ def watched(note: Path, write_note: Callable[[Exception], None]) -> Iterator[Non
 
     def watch() -> None:
         while not left.wait(1):
-            if note.exists() and not left.wait(_SECONDS_TO_LEAVE):
-                print(f"Error: {note.read_text('utf-8').strip()}", file=sys.stderr, flush=True)
-                os._exit(1)
+            with contextlib.suppress(UserError):  # A bucket may answer the next time.
+                if note.exists() and not left.wait(_SECONDS_TO_LEAVE):
+                    cause = note.read_bytes().decode().strip()
+                    print(f"Error: {cause}", file=sys.stderr, flush=True)
+                    os._exit(1)
 
     if jax.process_count() > 1:
         threading.Thread(target=watch, daemon=True).start()

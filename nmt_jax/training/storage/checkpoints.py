@@ -18,11 +18,14 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from nmt_jax.buckets import Location
 from nmt_jax.bundle import model_for
 from nmt_jax.errors import UserError
+from nmt_jax.files import on_disk
 from nmt_jax.models.weights import expected_weights
 from nmt_jax.training.devices import hosts
 from nmt_jax.training.storage.record import Record
+from nmt_jax.training.storage.shelves import shelf_at
 from nmt_jax.training.updates.optimizers import Optimizer, TrainState
 
 logger = logging.getLogger(__name__)
@@ -43,23 +46,30 @@ class DamagedCheckpoint(UserError):
 class Checkpoints:
     """A folder with a numbered checkpoint for each kept step. Saves are whole or absent."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self._folder = folder.absolute()
+        self._shelf = shelf_at(self._folder)
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._writing: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        return self._shelf.steps()
 
-    def save(self, fetch: Callable[[], TrainState], record: Record) -> None:
+    def save(
+        self,
+        fetch: Callable[[], TrainState],
+        record: Record,
+        first: Callable[[], None] = lambda: None,
+    ) -> None:
         """Starts a checkpoint, which the leader writes in the background. Every host calls.
 
         `fetch` gives the state in NumPy. It waits for the last write, so there is one such copy.
+        The writer calls `first`, for what must be stored no later than the checkpoint.
         """
         self.wait()
         if hosts.is_leader():
             record = dataclasses.replace(record, progress=copy.deepcopy(record.progress))
-            self._writing = self._writer.submit(self._write, fetch(), record)
+            self._writing = self._writer.submit(self._write, fetch(), record, first)
 
     def wait(self) -> None:
         """Until the last checkpoint is whole. Its failure is raised here, on every host."""
@@ -72,7 +82,7 @@ class Checkpoints:
         """Lets a write finish, even if the run has failed."""
         self._writer.shutdown()
 
-    def _write(self, state: TrainState, record: Record) -> None:
+    def _write(self, state: TrainState, record: Record, first: Callable[[], None]) -> None:
         """Adds a checkpoint, and only then deletes all but the latest few and the best."""
         content, progress = record.to_json(), record.progress
         checksums = {"record": _checksum(content), "state": _array_checksum(state)}
@@ -80,17 +90,21 @@ class Checkpoints:
             state=ocp.args.StandardSave(state),
             record=ocp.args.JsonSave({"format": FORMAT, "checksums": checksums, "run": content}),
         )
-        self._check_room(state)
-        with _checkpointer() as checkpointer:
-            checkpointer.save(self._folder / str(progress.step), items)
+        first()
+        with self._shelf.adding(progress.step) as folder, _checkpointer() as checkpointer:
+            _check_room(state, folder.parent)
+            checkpointer.save(folder, items)
         for step in self.steps()[: -record.config.train.keep_checkpoints]:
             if step not in (progress.best_step, progress.plateau.best_step):
-                # Under its own name, a half-deleted checkpoint would look like a damaged one.
-                shutil.rmtree(self._rename(step, "deleted"))
+                self._shelf.remove(step)
 
     def read(self, step: int) -> Checkpoint:
+        with on_disk(self._folder / str(step)) as folder:  # A failed download is no damage.
+            return self._read(step, folder)
+
+    def _read(self, step: int, folder: Path) -> Checkpoint:
         with self._reading(step):
-            saved = self._restore(step, "record", ocp.args.JsonRestore())
+            saved = _restore(folder, "record", ocp.args.JsonRestore())
             is_newer = saved["format"] > FORMAT
             if not is_newer and _checksum(saved["run"]) != saved["checksums"]["record"]:
                 raise ValueError("its record does not match its checksum")
@@ -104,7 +118,7 @@ class Checkpoints:
         like = jax.eval_shape(Optimizer(record.config.optimizer, record.roles()).init, weights)
         target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
         with self._reading(step):
-            state = self._restore(step, "state", ocp.args.StandardRestore(target))
+            state = _restore(folder, "state", ocp.args.StandardRestore(target))
             if _array_checksum(state) != saved["checksums"]["state"]:
                 raise ValueError("its arrays do not match their checksum")
         return Checkpoint(record, state)
@@ -125,29 +139,7 @@ class Checkpoints:
 
     def tidy(self, step: int) -> None:
         """Clears what a killed run left, and sets aside the damaged checkpoints after `step`."""
-        for pattern in ("*.deleted", "*.orbax-checkpoint-tmp*"):
-            for path in self._folder.glob(pattern):
-                shutil.rmtree(path)
-        for later in self.steps():
-            if later > step:
-                self._rename(later, "damaged")
-
-    def _check_room(self, state: TrainState) -> None:
-        """When Orbax fills a disk, its threads bury the cause under pages of tracebacks."""
-        disk = shutil.disk_usage(self._folder.parent)
-        needed = _ROOM_FOR_METADATA + sum(x.nbytes for x in jax.tree.leaves(state))
-        if disk.total and disk.free < needed:  # A mounted bucket may report no size.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    def _rename(self, step: int, suffix: str) -> Path:
-        path = self._folder / f"{step}.{suffix}"
-        shutil.rmtree(path, ignore_errors=True)
-        return (self._folder / str(step)).rename(path)
-
-    def _restore(self, step: int, item: str, how: Any) -> Any:
-        with _checkpointer() as checkpointer:
-            items = ocp.args.Composite(**{item: how})
-            return checkpointer.restore(self._folder / str(step), items)[item]
+        self._shelf.tidy(step)
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
@@ -160,6 +152,19 @@ class Checkpoints:
             raise DamagedCheckpoint(
                 f"The checkpoint {self._folder / str(step)} is damaged ({cause})."
             ) from error
+
+
+def _check_room(state: TrainState, folder: Path) -> None:
+    """When Orbax fills a disk, its threads bury the cause under pages of tracebacks."""
+    disk = shutil.disk_usage(folder)
+    needed = _ROOM_FOR_METADATA + sum(x.nbytes for x in jax.tree.leaves(state))
+    if disk.total and disk.free < needed:  # A mounted bucket may report no size.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _restore(folder: Path, item: str, how: Any) -> Any:
+    with _checkpointer() as checkpointer:
+        return checkpointer.restore(folder, ocp.args.Composite(**{item: how}))[item]
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from nmt_jax.buckets import Location
 from nmt_jax.evaluation.plots import plot_learning_curve
 from nmt_jax.files import write_lines
 from nmt_jax.training.storage.workdir import Workdir
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 _CURVE_POINTS = 2000
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Location) -> list[dict[str, Any]]:
     """The lines of a `metrics.jsonl`, less any that a crash tore."""
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -31,13 +32,13 @@ class History:
     """Continues after `step`. Lines of later steps are dropped, as they will be written again."""
 
     def __init__(self, workdir: Workdir, step: int) -> None:
-        self._workdir = workdir
+        self._metrics = workdir.logs / workdir.metrics.name
         self._records = [x for x in read_metrics(workdir.metrics) if x["step"] <= step]
-        write_lines(workdir.metrics, map(json.dumps, self._records))
+        write_lines(self._metrics, map(json.dumps, self._records))
         self._draws = _is_installed("matplotlib", "learning curve")
         self._events = None
         if _is_installed("tensorboardX", "TensorBoard events"):
-            self._events = _Events(workdir.path, step)
+            self._events = _Events(workdir.logs, step)
 
     def lines(self) -> tuple[dict[str, Any], ...]:
         return tuple(self._records)
@@ -46,17 +47,17 @@ class History:
         """Writes a line, or adds to the last one if that has the same "step"."""
         if self._records and self._records[-1]["step"] == record["step"]:
             self._records[-1] |= record
-            write_lines(self._workdir.metrics, map(json.dumps, self._records))
+            write_lines(self._metrics, map(json.dumps, self._records))
         else:
             self._records.append(record)
-            with self._workdir.metrics.open("a") as file:
+            with self._metrics.open("a") as file:
                 print(json.dumps(record), file=file)
         if self._events:
             self._events.add(record)
         if self._draws and "dev_bleu" in record:
             stride = 1 + len(self._records) // _CURVE_POINTS
             drawn = [x for i, x in enumerate(self._records) if i % stride == 0 or "dev_bleu" in x]
-            plot_learning_curve(drawn, self._workdir.curve)
+            plot_learning_curve(drawn, self._metrics.with_name("learning_curve.png"))
 
     def close(self) -> None:
         if self._events:

@@ -1,18 +1,22 @@
 """The folder of a run."""
 
 import contextlib
+import functools
 import json
 import shlex
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from nmt_jax.buckets import Location
 from nmt_jax.config import as_text
 from nmt_jax.data.corpus import Splits
 from nmt_jax.errors import UserError
-from nmt_jax.files import PathLike, contents, local_path, write_lines
+from nmt_jax.files import PathLike, contents, locate, replacing, write_lines
+from nmt_jax.locks import exclusive
 from nmt_jax.registry import user_modules
 from nmt_jax.training.config import RunConfig
 
@@ -24,17 +28,34 @@ class Workdir:
     """The names of a run's files, and the rules for claiming the folder."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = local_path(path).absolute()
+        self.path = locate(path).absolute()
         self.flags = self.path / "flags.cfg"
         self.metrics = self.path / "metrics.jsonl"
-        self.curve = self.path / "learning_curve.png"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.results = self.path / "results.json"
-        self.profile = self.path / "profile"
         self.failure = self.path / "failure.log"
+        self._published: dict[Path, tuple[int, int]] = {}
 
-    def text(self, split: str, side: str) -> Path:
+    @functools.cached_property
+    def logs(self) -> Path:
+        """The folder for files that keep growing. For a bucket, it is a temporary one."""
+        if isinstance(self.path, Path):
+            return self.path
+        folder = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def publish_logs(self) -> None:
+        """Uploads those that have changed, if the workdir is in a bucket."""
+        for file in self.logs.rglob("[!.]*") if self.logs != self.path else ():
+            stamp = (status := file.stat()).st_size, status.st_mtime_ns
+            if file.is_file() and self._published.get(file) != stamp:
+                with replacing(self.path / file.relative_to(self.logs).as_posix()) as copy:
+                    copy.write(file.read_bytes())
+                self._published[file] = stamp
+
+    def text(self, split: str, side: str) -> Location:
         """The "source", "reference" or "hypothesis" lines of "dev" or "test"."""
         return self.path / f"{split}.{side}.txt"
 
@@ -56,11 +77,8 @@ class Workdir:
     def locked(self) -> Iterator[None]:
         """Creates the folder, and keeps other trainers out. A lock dies with its process."""
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(self.path / ".lock", blocking=False):
-                yield
-        except filelock.Timeout:
-            raise UserError(f"Another process is training in {self.path}.") from None
+        with exclusive(self.path / ".lock", refusal=f"Another process is training in {self.path}."):
+            yield
 
     def write_inputs(self, config: RunConfig, splits: Splits[Any]) -> None:
         """Writes the flags and the scored sentences. If any changed, earlier results are void."""
@@ -76,7 +94,7 @@ class Workdir:
     def note_failure(self, error: Exception) -> None:
         """Leaves the cause for whoever collects the results, if the disk can take it."""
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UserError):
             self.path.mkdir(exist_ok=True)
             write_lines(self.failure, [cause])
 

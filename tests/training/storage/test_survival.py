@@ -119,9 +119,9 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_change_it(
     went_on, write = threading.Event(), Checkpoints._write
     before_step(monkeypatch, lambda step, _: step == 3 and went_on.set())
 
-    def slow_write(self, state, record):
+    def slow_write(*arguments):
         assert went_on.wait(60)
-        write(self, state, record)
+        write(*arguments)
 
     monkeypatch.setattr(Checkpoints, "_write", slow_write)
     train(finished[0], tmp_path)
