@@ -24,7 +24,7 @@ def encoded(pairs, tokenizers, folder, max_length=100):
 
 @pytest.mark.parametrize("kind", ["wordpiece", "word", "char", "mixed"])
 def test_cached_ids_are_the_tokenizers(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "_CHUNK", 7)
+    monkeypatch.setattr(encoding, "CHUNK", 7)
     tokenizers = toy_tokenizers(kind)
     assert encoded(PAIRS, tokenizers, tmp_path) == [
         [tokenizers.source.encode(pair.source) for pair in PAIRS],
