@@ -22,7 +22,7 @@ from nmt_jax.training.start import warn_of_ignored_defaults
 
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
-    add_run_flags(arguments, "The run's folder.")
+    add_run_flags(arguments, "The run's folder, on a disk or under gs:// or s3://.")
     cluster.add_flags(arguments)
     given = arguments.parse(argv)
     config = run_config(arguments, given)
