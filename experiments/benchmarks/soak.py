@@ -100,7 +100,9 @@ def _train(workdir: Location, steps: int, folder: Path) -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     changes = {"max_steps": steps, "checkpoint_every": 3, "eval_every": 15, "log_every": 1}
-    config = RunConfig.from_recipe("quickstart").update({"train.best_by": "perplexity"})
+    # Slowly enough that every dev score is the best so far, and so writes a bundle.
+    slow = {"train.best_by": "perplexity", "schedule.learning_rate": 0.6 / steps}
+    config = RunConfig.from_recipe("quickstart").update(slow)
     train(config.update({f"train.{name}": value for name, value in changes.items()}), workdir)
 
 
