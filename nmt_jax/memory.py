@@ -1,7 +1,9 @@
 """How much memory there is, and keeping a long-lived process within it."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,12 @@ def _host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # It may be absent, or say "max".
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def release_freed_memory() -> None:
+    """Returns it to the system. The commands tell glibc to keep it, for the steps of training."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def call_bounded(program: Any, *arguments: Any, **static: Any) -> Any:

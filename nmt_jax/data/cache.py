@@ -14,6 +14,7 @@ from typing import Any
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, local_path, new_folder, write_lines
 from nmt_jax.locks import exclusive
+from nmt_jax.memory import release_freed_memory
 
 _VERSION = 1  # Raise it when the same key would give other files, as when line cleaning changes.
 _MANIFEST = "checksums.json"
@@ -42,6 +43,7 @@ class Cache:
                     with new_folder(path) as partial:
                         build(partial)
                         write_lines(partial / _MANIFEST, [_checksums(partial)])
+            release_freed_memory()
         return path
 
     def _make_folder(self) -> None:

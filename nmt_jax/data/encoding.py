@@ -75,7 +75,8 @@ def encode_corpus(corpus: Corpus, tokenizers: Tokenizers, max_length: int, cache
     files = [hashlib.sha256(content).hexdigest() for content in tokenizers.to_files().values()]
     # A user's tokenizer may be edited between runs, which its output on a sample would show.
     is_ours = TOKENIZERS.is_packaged(tokenizers.kind)
-    sample = [] if is_ours else _encode(next(by_side(corpus, CHUNK), ([], [])), tokenizers)
+    first = [] if is_ours else _encode(next(by_side(corpus, CHUNK), ([], [])), tokenizers)
+    sample = [ids.hex() for side in first for ids in side]
     key = [corpus.digest, tokenizers.kind, files, max_length, sample]
     folder = cache.entry("ids", key, lambda x: _write(corpus, tokenizers, max_length, dtype, x))
 
@@ -113,16 +114,19 @@ def _pack(
 ) -> tuple[bytes, dict[str, bytes]]:
     """Whether each whole pair fits, and what those that do add to each file."""
     encoded, files = _encode(sides, tokenizers), {}
-    fits = bytes(max(map(len, pair)) <= max_length for pair in encoded)
-    for i, side in enumerate(_SIDES):
-        part = Sentences.of([pair[i] for pair in itertools.compress(encoded, fits)])
-        files[f"{side}.ids"] = part.ids.astype(dtype).tobytes()
-        files[f"{side}.lengths"] = part.lengths.tobytes()
-    return fits, files
+    lengths = np.array([list(map(len, side)) for side in encoded]) // np.int32().itemsize
+    fits = np.all(lengths <= max_length, axis=0)
+    for name, side, own_lengths in zip(_SIDES, encoded, lengths, strict=True):
+        ids = np.frombuffer(b"".join(itertools.compress(side, fits)), np.int32)
+        files[f"{name}.ids"] = ids.astype(dtype).tobytes()
+        files[f"{name}.lengths"] = own_lengths[fits].astype(np.int16).tobytes()
+    return fits.tobytes(), files
 
 
-def _encode(sides: Sides, tokenizers: Tokenizers) -> list[tuple[list[int], list[int]]]:
+def _encode(sides: Sides, tokenizers: Tokenizers) -> list[list[bytes]]:
+    """Each side of the pairs that have text on both."""
     whole = [bool(source.strip() and target.strip()) for source, target in zip(*sides, strict=True)]
-    sources = tokenizers.source.encode_many(list(itertools.compress(sides[0], whole)))
-    targets = tokenizers.target.encode_many(list(itertools.compress(sides[1], whole)))
-    return list(zip(sources, targets, strict=True))
+    return [
+        tokenizer._encode_packed(list(itertools.compress(lines, whole)))
+        for tokenizer, lines in zip((tokenizers.source, tokenizers.target), sides, strict=True)
+    ]

@@ -2,11 +2,11 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from nmt_jax.data.corpus import Pair, Pairs, Sides, by_side, with_progress
+from nmt_jax.data.corpus import Corpus, Pair, Pairs, Reader, Sides, by_side, with_progress
 from nmt_jax.data.tokenizers.base import normalize
 from nmt_jax.data.workers import CHUNK, in_parallel
 
@@ -14,29 +14,47 @@ _KEYS = np.dtype([("source", "i8"), ("target", "i8"), ("rank", ">u8"), ("whole",
 
 
 def hold_out(pairs: Pairs, size: int) -> tuple[list[Pair], np.ndarray]:
-    """Up to `size` pairs that share no side with each other, and a mask of those that remain.
+    """Up to `size` pairs that share no side with each other, and a mask of those that remain."""
+    return divide(pairs.__iter__, lambda _: size)[:2]
+
+
+def divide(read: Reader, size_for: Callable[[int], int]) -> tuple[list[Pair], np.ndarray, Corpus]:
+    """`hold_out` with a size that follows from the count, and the rest's corpus, in two passes.
 
     The choice follows a hash of the text, so it needs no seed. Pairs whose sides occur once come
     first. If they are too few, the pairs that share a side with a chosen one do not remain.
     """
     found = bytearray()
-    for part in in_parallel(_keys, by_side(with_progress(pairs, "Holding out"), CHUNK)):
+    for part in in_parallel(_keys, by_side(with_progress(read(), "Holding out"), CHUNK)):
         found += part
     keys = np.frombuffer(found, _KEYS)
+    chosen, mask = _choose(keys, size_for(len(keys)))
+    held = dict.fromkeys(chosen, Pair("", ""))  # Each keeps its place until its text is read.
+
+    def noting_the_held() -> Iterator[Pair]:
+        for i, pair in enumerate(read()):
+            if i in held:
+                held[i] = pair
+            yield pair
+
+    rest = Corpus.of(lambda: remaining(noting_the_held(), mask))
+    return list(held.values()), mask, rest
+
+
+def _choose(keys: np.ndarray, size: int) -> tuple[list[int], np.ndarray]:
     repeats = _occurrences(keys["source"]) + _occurrences(keys["target"])
-    chosen: dict[int, Pair] = {}
+    chosen: list[int] = []
     sources, targets = set(), set()
     for i in np.lexsort((keys["rank"], repeats)):
         if len(chosen) == size:
             break
         source, target, _, whole = keys[i].item()
         if whole and source not in sources and target not in targets:
-            chosen[int(i)] = Pair("", "")  # Keeps its place in the order until its text is read.
+            chosen.append(int(i))
             sources.add(source)
             targets.add(target)
-    chosen |= {i: pair for i, pair in enumerate(pairs) if i in chosen}
     shared = np.isin(keys["source"], list(sources)) | np.isin(keys["target"], list(targets))
-    return list(chosen.values()), ~shared
+    return chosen, ~shared
 
 
 def remaining(pairs: Iterable[Pair], mask: np.ndarray) -> Iterator[Pair]:

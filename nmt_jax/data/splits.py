@@ -15,7 +15,7 @@ from nmt_jax.buckets import Location
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, stream_pairs
-from nmt_jax.data.held_out import hold_out, remaining
+from nmt_jax.data.held_out import divide, remaining
 from nmt_jax.data.named import DATA_SETS
 from nmt_jax.data.records import stream_json_lines, stream_parquet, stream_tmx
 from nmt_jax.data.tables import Table, parse_columns, stream_table
@@ -168,17 +168,21 @@ def _named(name: str, config: DataConfig) -> list[list[Pair]]:
 
 def _write_split(read: Reader, missing: list[str], folder: Path) -> None:
     """Saves the held-out pairs, and a mask, a count and a digest of the rest."""
-    corpus, mask, sets = Corpus.of(read), np.zeros(0, bool), {}
+
+    def each(pairs: int) -> int:
+        return max(1, min(_MOST_HELD_OUT, pairs // 20))
+
     if missing:
-        size = max(1, min(_MOST_HELD_OUT, len(corpus) // 20))
-        held, mask = hold_out(corpus, size * len(missing))
+        held, mask, corpus = divide(read, lambda pairs: each(pairs) * len(missing))
+        size = each(len(mask))
         if len(held) < size * len(missing) or not mask.any():
             raise UserError(
-                f"The {len(corpus)} training pairs have too few distinct sentences to hold out "
+                f"The {len(mask)} training pairs have too few distinct sentences to hold out "
                 f"{' and '.join(missing)} pairs. Give more, or give those sets."
             )
         sets = {split: held[i * size : (i + 1) * size] for i, split in enumerate(missing)}
-        corpus = Corpus.of(lambda: remaining(read(), mask))
+    else:
+        corpus, mask, sets = Corpus.of(read), np.zeros(0, bool), {}
     np.save(folder / "mask.npy", mask)
     split = {"size": corpus.size, "digest": corpus.digest, **sets}
     (folder / "split.json").write_text(json.dumps(split))

@@ -19,6 +19,7 @@ from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
 from nmt_jax.data.tokenizers.base import SPECIAL_PIECES
 from nmt_jax.errors import UserError
+from nmt_jax.memory import release_freed_memory
 from nmt_jax.models import Model, ModelConfig, initialize
 from nmt_jax.models.layers.quantization import FIRST_DELTA
 from nmt_jax.models.weights import check_network, expected_weights, parameter_count
@@ -69,6 +70,7 @@ def prepare_loop(
     check_state_fits(strategy.outline(expected_weights(model)))
     if not earlier:
         audit(splits, batches.sides, tokenizers)
+        release_freed_memory()
     if origin:
         warn_of_swapped_sides(origin, splits.train)
 

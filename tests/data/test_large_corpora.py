@@ -59,7 +59,9 @@ def test_remembered_words_give_sentencepieces_own_ids_in_bounded_memory(monkeypa
     monkeypatch.setattr(wordpiece, "_MOST_WORDS", 50)
     tokenizer = wordpiece.WordpieceTokenizer(toy_tokenizers().source.to_bytes())
     lines = random_lines(2000) + [side for pair in toy_splits().test for side in pair]
-    assert tokenizer.encode_many(lines) == list(map(tokenizer.encode, lines))
+    assert [np.frombuffer(x, np.int32).tolist() for x in tokenizer._encode_packed(lines)] == list(
+        map(tokenizer.encode, lines)
+    )
     assert 0 < len(tokenizer._words) <= 50
 
 

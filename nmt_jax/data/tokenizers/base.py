@@ -1,6 +1,7 @@
 """What every tokenizer provides, and the pair of them that a model has."""
 
 import abc
+import array
 import dataclasses
 import itertools
 import unicodedata
@@ -45,6 +46,11 @@ def normalize(text: str) -> str:
     return " ".join(text.split())
 
 
+def packed(ids: Sequence[int]) -> bytes:
+    """As int32. Bytes are joined several times as fast as lists of numbers."""
+    return array.array("i", ids).tobytes()
+
+
 def too_small(config: TokenizerConfig, minimum: int) -> UserError:
     return UserError(
         f"tokenizer.vocab_size={config.vocab_size} cannot hold the alphabet of this corpus. "
@@ -87,6 +93,9 @@ class Tokenizer(abc.ABC):
     def encode_many(self, lines: Sequence[str]) -> list[list[int]]:
         """`encode` of each line. Override it where many at once are faster."""
         return list(map(self.encode, lines))
+
+    def _encode_packed(self, lines: Sequence[str]) -> list[bytes]:
+        return list(map(packed, self.encode_many(lines)))
 
     @abc.abstractmethod
     def split(self, text: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -18,6 +17,7 @@ from nmt_jax.data.tokenizers.base import (
     Tokenizer,
     TokenizerConfig,
     normalize,
+    packed,
     register_tokenizer,
     too_small,
 )
@@ -25,22 +25,22 @@ from nmt_jax.errors import UserError
 
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
 _MARKER = "\u2581"
-_MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 80 MB.
+_MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 50 MB.
 
 
-class _Words(dict[str, tuple[int, ...]]):
+class _Words(dict[str, bytes]):
     """The ids of words that were seen lately. Text repeats its words, and cutting one is slow."""
 
     def __init__(self, processor: sentencepiece.SentencePieceProcessor) -> None:
         self._processor = processor
 
-    def __missing__(self, word: str) -> tuple[int, ...]:
+    def __missing__(self, word: str) -> bytes:
         if len(self) >= _MOST_WORDS:
             self.clear()
-        ids = tuple(self._processor.encode(word, out_type=int))
+        found = packed(ids := self._processor.encode(word, out_type=int))
         if len(ids) <= _MOST_PIECES:
-            self[word] = ids
-        return ids
+            self[word] = found
+        return found
 
 
 @register_tokenizer("wordpiece", idle=NOT_OF_WORDS)
@@ -96,16 +96,13 @@ class WordpieceTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(normalize(text), out_type=int)
 
-    def encode_many(self, lines: Sequence[str]) -> list[list[int]]:
-        texts = list(map(normalize, lines))
+    def _encode_packed(self, lines: Sequence[str]) -> list[bytes]:
         if not self._cuts_words_alone:
-            return self._processor.encode(texts, out_type=int)
-        joined, ids_of = itertools.chain.from_iterable, self._words.__getitem__
+            return super()._encode_packed(lines)
+        ids_of = self._words.__getitem__
         return [
-            self._processor.encode(text, out_type=int)
-            if _MARKER in text
-            else list(joined(map(ids_of, text.split())))
-            for text in texts
+            packed(self.encode(text)) if _MARKER in text else b"".join(map(ids_of, text.split()))
+            for text in map(normalize, lines)
         ]
 
     @functools.cached_property
