@@ -3,7 +3,7 @@
   python -m experiments.evaluate --reference=test.en --hypothesis=output.en
   python -m experiments.evaluate --reference=test.en --source=test.es --model_dir=runs/es-en
 
-BLEU and chrF are sacreBLEU's, on raw text. course_bleu is the figure that CS224n reports, which
+BLEU, chrF and TER are sacreBLEU's. course_bleu is the figure that CS224n reports, which
 differs from it by several points. A search flag that is not given takes the model's value.
 """
 
@@ -17,12 +17,12 @@ from experiments import process
 from experiments.arguments import Arguments, one_file
 from experiments.scored_files import read_hypotheses, read_sentences
 from nmt_jax import Translator, UserError
+from nmt_jax.bundle import BundleConfig
 from nmt_jax.data.corpus import check_aligned
 from nmt_jax.decoding import DecodeConfig
+from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation import metrics
 from nmt_jax.evaluation.significance import over_sentences, resample
-
-_TESTED = {"bleu": "BLEU", "chrf": "chrF"}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -40,7 +40,10 @@ def main(argv: Sequence[str]) -> None:
     add(one_file, "source", None, "The sentences for --model_dir.")
     add(text, "encoding", "utf-8", "The encoding of the files.")
     add(text, "hypothesis_encoding", None, "That of --hypothesis. Unset: --encoding.")
-    metric_help = "bleu, chrf or course_bleu. Unset: the first two, or all for a course model."
+    metric_help = (
+        "bleu, chrf, ter, lowercase_bleu or course_bleu. "
+        "Unset: the first two, and the last for a course model."
+    )
     add(texts, "metric", [], metric_help)
     add(text, "bleu_tokenizer", None, "One of sacreBLEU's, such as zh. Unset: the model's, or 13a.")
     length_help = "Also score groups of references, each this many tokens wide."
@@ -51,8 +54,8 @@ def main(argv: Sequence[str]) -> None:
     given = arguments.parse(argv)
     if not bool(given.model_dir) == bool(given.source) != bool(given.hypothesis):
         raise UserError("Give either --hypothesis, or --model_dir with --source.")
-    if given.hypothesis and arguments.changes:
-        raise UserError(f"--{arguments.changes[0][0]} needs --model_dir: a file is not searched.")
+    if given.hypothesis and (search := [x for x, _ in arguments.changes if x != "remove_bpe"]):
+        raise UserError(f"--{search[0]} needs --model_dir: a file is not searched.")
 
     references, *others = (read_sentences(x, given.encoding) for x in given.reference)
     encodings = given.hypothesis_encoding, given.encoding
@@ -62,8 +65,10 @@ def main(argv: Sequence[str]) -> None:
         check_aligned(path, lines, given.reference[0], references)
 
     translator = Translator.load(given.model_dir) if given.model_dir else None
-    config = translator.bundles[0].config.evaluation if translator else metrics.EvaluationConfig()
-    tokenizer = given.bleu_tokenizer or config.bleu_tokenizer
+    config = translator.bundles[0].config if translator else BundleConfig()
+    tokenizer = given.bleu_tokenizer or config.evaluation.bleu_tokenizer
+    decode = config.decode.update(arguments.changes)
+    references, *others = (as_output(lines, decode) for lines in (references, *others))
     chosen = [name for names in given.metric for name in names.lower().split(",")]
     chosen = chosen or list(
         metrics.default_metrics(translator.tokenizers.kind if translator and not others else None)
@@ -73,6 +78,8 @@ def main(argv: Sequence[str]) -> None:
     if translator:
         hypotheses = translator.translate(texts_by_path[0][1], **dict(arguments.changes))
         texts_by_path = [(" + ".join(given.model_dir), hypotheses)]
+    else:
+        texts_by_path = [(path, as_output(lines, decode)) for path, lines in texts_by_path]
 
     how: dict[str, Any] = {"bleu_tokenizer": tokenizer, "other_references": others}
     systems = []
@@ -83,7 +90,7 @@ def main(argv: Sequence[str]) -> None:
                 lines, references, width=given.by_length, **how
             )
         systems.append({"system": name} | scores)
-    for metric in (x for x in _TESTED if x in chosen and len(systems) > 1):
+    for metric in (x for x in metrics.OF_SACREBLEU if x in chosen and len(systems) > 1):
         baseline, *rest = resample([x for _, x in texts_by_path], references, metric, **how)
         for scores, other in zip(systems[1:], rest, strict=True):
             found = over_sentences(baseline, other)
@@ -99,7 +106,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _describe(scores: dict[str, Any]) -> Iterator[str]:
     yield from metrics.describe_scores(scores)
-    for metric, name in _TESTED.items():
+    for metric, name in metrics.OF_SACREBLEU.items():
         if found := scores.get(f"{metric}_difference"):
             interval = "{value:+.2f} from the first (95%: {low:+.2f} to {high:+.2f}), p = {p:.3f}"
             verdict = "a significant difference" if found["significant"] else "not significant"

@@ -16,7 +16,7 @@ from nmt_jax.data.corpus import check_aligned
 from nmt_jax.data.text import MAX_CHARACTERS, clean_line
 from nmt_jax.data.tokenizers.base import EOS, MAX_TOKENS, SPECIAL_PIECES, UNK
 from nmt_jax.decoding import DecodeConfig, Hypotheses
-from nmt_jax.decoding.config import MAX_BEAM_SIZE
+from nmt_jax.decoding.config import MAX_BEAM_SIZE, as_output
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 from nmt_jax.inference import Inference
@@ -166,7 +166,7 @@ class Translator:
         for i, hypotheses in self._inference.search(sources, numbers, config, wanted, attention):
             pieces = self.tokenizers.source.split(lines[numbers[i]])[:MAX_TOKENS]
             slots = np.flatnonzero(np.isfinite(hypotheses.scores)).tolist()
-            found = [self._translation(hypotheses, slot, pieces) for slot in slots]
+            found = [self._translation(hypotheses, slot, pieces, config) for slot in slots]
             if not found:
                 raise UserError(
                     f"The model gives no finite score for line {numbers[i]}. If its training "
@@ -186,7 +186,9 @@ class Translator:
             )
         return ids[:MAX_TOKENS]
 
-    def _translation(self, found: Hypotheses, slot: int, source: list[str]) -> Translation:
+    def _translation(
+        self, found: Hypotheses, slot: int, source: list[str], config: DecodeConfig
+    ) -> Translation:
         tokenizer, length = self.tokenizers.target, int(found.lengths[slot])
         ids, finished = found.tokens[slot, :length].tolist(), bool(found.finished[slot])
         pieces = tokenizer.pieces(ids)
@@ -196,7 +198,7 @@ class Translator:
         attention = None
         if found.attention is not None:
             attention = np.array(found.attention[slot, :length, : len(source)])
-        text = tokenizer.join(pieces[:-1] if finished else pieces)
+        [text] = as_output([tokenizer.join(pieces[:-1] if finished else pieces)], config)
         score, log_prob = float(found.scores[slot]), float(found.log_probs[slot])
         return Translation(text, score, log_prob, finished, pieces, source, attention)
 

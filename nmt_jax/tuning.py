@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nmt_jax.data.corpus import check_aligned
+from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation import evaluate
 from nmt_jax.translator import Translator
 
@@ -35,6 +36,8 @@ def penalty_grid(
     }
     for changes in searches.values():
         config.decode.update(changes)  # A bad value is refused before the first search.
+    decode = config.decode.update(search)
+    references, *other_references = (as_output(x, decode) for x in (references, *other_references))
     grid, tokenizer = {}, config.evaluation.bleu_tokenizer
     for pair, changes in tqdm(searches.items(), unit="search", disable=None, leave=False):
         hypotheses = translator.translate(sources, **changes)

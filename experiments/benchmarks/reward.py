@@ -15,6 +15,7 @@ from experiments import process
 from experiments.arguments import Arguments
 from nmt_jax import Translator
 from nmt_jax.data.text import read_lines
+from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation import evaluate
 from nmt_jax.training.objectives.rewards import word_gleu
 from nmt_jax.training.storage.workdir import Workdir
@@ -28,11 +29,12 @@ def main(argv: Sequence[str]) -> None:
     given = arguments.parse(argv)
 
     workdir = Workdir(given.model_dir[0])
-    sources, references = (read_lines(workdir.text("dev", x)) for x in ("source", "reference"))
+    sources, targets = (read_lines(workdir.text("dev", x)) for x in ("source", "reference"))
     print("| Model | Reward of samples | GLEU, greedy | BLEU, greedy | BLEU |")
     print("|---" * 5 + "|")
     for folder in given.model_dir:
         translator = Translator.load(folder)
+        references = as_output(targets, translator.bundles[0].config.decode)
         drawn = translator.translate_nbest(sources, given.samples, temperature=1)
         rewards = [
             statistics.mean(word_gleu(sample.text, reference) for sample in samples)

@@ -17,6 +17,7 @@ from experiments.arguments import Arguments
 from nmt_jax import Translator
 from nmt_jax.data.text import read_lines
 from nmt_jax.decoding import DecodeConfig
+from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation import evaluate
 from nmt_jax.training.storage.workdir import Workdir
 
@@ -37,8 +38,9 @@ def main(argv: Sequence[str]) -> None:
         hypotheses = translator.translate(sources, **dict(arguments.changes))
         times.append(time.perf_counter() - start)
     seconds = statistics.median(times[1:])
-    tokenizer = translator.bundles[0].config.evaluation.bleu_tokenizer
-    scores = evaluate(hypotheses, references, bleu_tokenizer=tokenizer)
+    config = translator.bundles[0].config
+    references = as_output(references, config.decode.update(arguments.changes))
+    scores = evaluate(hypotheses, references, bleu_tokenizer=config.evaluation.bleu_tokenizer)
     print(json.dumps(scores | {"seconds": seconds, "sentences_per_second": len(sources) / seconds}))
 
 

@@ -49,7 +49,9 @@ def _idle(config: RunConfig) -> Iterator[tuple[str, str]]:
         given = [x for x in config.flatten() if x.startswith(("model.", "tokenizer."))]
         names = " ".join(x for x in given if x not in ("model.dropout", "model.clipping"))
         yield names, "--train.init_from gives the network and tokenizers"
-    if not TOKENIZERS[config.tokenizer.kind].shared:
+    if config.tokenizer.file:
+        yield "tokenizer.vocab_size tokenizer.min_count", "--tokenizer.file gives the vocabulary"
+    elif not TOKENIZERS[config.tokenizer.kind].shared:
         yield "model.share_embeddings", "each side has its own vocabulary"
     if config.train.model_parallel == 1:
         yield "train.pipeline_pieces", "there is one stage"

@@ -12,6 +12,7 @@ from nmt_jax.config import as_text, describe
 from nmt_jax.data import DataConfig, load_splits
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.decoding import DecodeConfig
+from nmt_jax.decoding.config import as_output
 from nmt_jax.errors import UserError
 from nmt_jax.models.weights import check_network
 from nmt_jax.training import RunConfig
@@ -49,6 +50,9 @@ class Cell:
     @property
     def label(self) -> str:
         return label_of(self.values)
+
+    def references(self, split: str) -> list[str]:
+        return as_output((pair.target for pair in getattr(self.splits, split)), self.decode)
 
 
 def label_of(values: Mapping[str, str]) -> str:

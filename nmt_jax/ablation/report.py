@@ -24,7 +24,7 @@ def make_report(
 ) -> dict[str, Any]:
     """Each cell is compared with the baseline. In a grid, also with its `matched` cell: the one
     that differs from it only by having the baseline's value of the first varied setting."""
-    references = [pair.target for pair in getattr(cells[0].splits, split)]
+    references = cells[0].references(split)
     tokenizer = cells[0].config.evaluation.bleu_tokenizer
     scores = [
         {metric: _resampled(runs, references, metric, tokenizer) for metric in SCORES}

@@ -123,7 +123,7 @@ class Study:
     def _check_references(self, split: str) -> None:
         if split not in ("dev", "test"):
             raise UserError(f"The split must be dev or test, not {split!r}.")
-        first, *others = ([x.target for x in getattr(cell.splits, split)] for cell in self._cells)
+        first, *others = (cell.references(split) for cell in self._cells)
         if any(references != first for references in others):
             raise UserError(
                 f"The cells have different {split} references, so their scores cannot be compared. "

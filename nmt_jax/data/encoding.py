@@ -49,7 +49,7 @@ class Sentences:
 
 def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> Tokenizers:
     """`Tokenizers.train`, once for each corpus and configuration."""
-    if not TOKENIZERS.is_packaged(config.kind):
+    if config.file or not TOKENIZERS.is_packaged(config.kind):
         return Tokenizers.train(corpus, config)
 
     def build(folder: Path) -> None:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 DataSet = Callable[[Any], Iterable[Iterable[tuple[str, str]]]]
 """From a `DataConfig` to the training, dev and test pairs."""
 
-DATA_SETS: Registry[DataSet] = Registry("data set")
+DATA_SETS: Registry[DataSet] = Registry("data set", yielding=("iwslt15-en-vi", "iwslt15-vi-en"))
 register_data_set = DATA_SETS.register
 
 _TATOEBA_URL = "https://storage.googleapis.com/download.tensorflow.org/data/spa-eng.zip"
@@ -43,11 +43,15 @@ _MULTI30K_SHA256 = {
     "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
 }
 
+_IWSLT15_URL = "https://nlp.stanford.edu/projects/nmt/data/iwslt15.en-vi/"
+
 
 def _fetch(data_set: str, url: str) -> Path:
     root = local_path(os.environ.get("NMT_JAX_DATA") or cache_folder() / "data", "NMT_JAX_DATA")
     path = root / data_set / url.rpartition("/")[2]
     if not path.exists():
+        if (compressed := path.with_name(f"{path.name}.gz")).exists():
+            return compressed
         import pooch
 
         try:
@@ -109,3 +113,16 @@ def _multi30k(config: Any) -> Splits[list[Pair]]:
             raise UserError(f"{path} is damaged. Delete it to download it again.")
     train, dev, test = map(read_pairs, paths[::2], paths[1::2])
     return Splits(train, dev, test)
+
+
+@register_data_set("iwslt15-en-vi")
+def _iwslt15(config: Any) -> Splits[list[Pair]]:
+    """TED talks, as Luong and Manning 2015 tokenised them. CC BY-NC-ND."""
+    names = [f"{split}.{x}" for split in ("train", "tst2012", "tst2013") for x in ("en", "vi")]
+    paths = [_fetch("iwslt15-en-vi", _IWSLT15_URL + name) for name in names]
+    return Splits._make(map(read_pairs, paths[::2], paths[1::2]))
+
+
+@register_data_set("iwslt15-vi-en")
+def _iwslt15_reversed(config: Any) -> list[list[Pair]]:
+    return [[Pair(target, source) for source, target in pairs] for pairs in _iwslt15(config)]

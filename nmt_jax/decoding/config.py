@@ -1,6 +1,8 @@
 """The settings of a search, which a saved model carries."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from nmt_jax.config import Settings, setting
@@ -8,6 +10,7 @@ from nmt_jax.config import Settings, setting
 MAX_BEAM_SIZE = 256
 MAX_OUTPUT_LENGTH = 4096
 _SLACK = 8  # Twice a very short source is often too short for its translation.
+_BPE_MARK = re.compile("@@( |$)")
 
 
 def _search(default: Any, help: str, **rules: Any) -> Any:
@@ -46,8 +49,14 @@ class DecodeConfig(Settings):
     precision: str = _search(
         "float32", "Of the operands of weight products.", choices=("float32", "bfloat16")
     )
+    remove_bpe: bool = _search(False, "Join `un@@ do` into `undo`, in output and in references.")
 
     def length_cap(self, source_length: int) -> int:
         """The most output tokens, EOS included, for a source of this many."""
         relative = max(int(self.max_length_ratio * source_length), source_length + _SLACK)
         return self.max_length or min(relative, MAX_OUTPUT_LENGTH)
+
+
+def as_output(lines: Iterable[str], config: DecodeConfig) -> list[str]:
+    """Translations as they are shown, or references in that same form."""
+    return [_BPE_MARK.sub("", line) if config.remove_bpe else line for line in lines]

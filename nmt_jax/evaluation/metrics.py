@@ -1,4 +1,4 @@
-"""BLEU and chrF on raw text, by sacreBLEU, and the course's BLEU."""
+"""BLEU, chrF and TER on raw text, by sacreBLEU, and the course's BLEU."""
 
 import dataclasses
 import logging
@@ -16,7 +16,9 @@ from nmt_jax.evaluation.overlap import ngrams
 
 logger = logging.getLogger(__name__)
 
-METRICS = ("bleu", "chrf", "course_bleu")
+METRICS = ("bleu", "chrf", "course_bleu")  # Of a model with the course's tokens.
+OF_SACREBLEU = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "lowercase_bleu": "Lower-cased BLEU"}
+_MOST_TER_WORDS = 1000  # In a sentence. Its time grows faster than their square.
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 )
@@ -49,21 +51,22 @@ def evaluate(
     bleu_tokenizer: str = EvaluationConfig.bleu_tokenizer,
     other_references: References = (),
 ) -> dict[str, Any]:
-    """Corpus scores from 0 to 100, by name, with "signature" for BLEU and "chrf_signature"."""
+    """Corpus scores by name, with "signature" for BLEU and "NAME_signature" for sacreBLEU's others.
+
+    `metrics` are of "bleu", "chrf", "ter", "lowercase_bleu" and "course_bleu".
+    """
     EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
     corpus = as_corpus(hypotheses, references, other_references)
     if other_references and "course_bleu" in metrics:
-        raise UserError("The course's BLEU takes one reference. Choose bleu or chrf with --metric.")
-    if unknown := set(metrics) - set(METRICS):
-        raise UserError(f"Unknown metric {unknown.pop()!r}. Choose from {', '.join(METRICS)}.")
+        raise UserError("The course's BLEU takes one reference. Choose another with --metric.")
+    known = [*OF_SACREBLEU, "course_bleu"]
+    if unknown := set(metrics) - set(known):
+        raise UserError(f"Unknown metric {unknown.pop()!r}. Choose from {', '.join(known)}.")
     scores: dict[str, Any] = {}
-    if "bleu" in metrics:
-        bleu = scorer("bleu", bleu_tokenizer)
-        scores |= {"bleu": bleu.corpus_score(*corpus).score, "signature": str(bleu.get_signature())}
-    if "chrf" in metrics:
-        chrf = scorer("chrf", bleu_tokenizer)
-        scores["chrf"] = chrf.corpus_score(*corpus).score
-        scores["chrf_signature"] = str(chrf.get_signature())
+    for name in (x for x in OF_SACREBLEU if x in metrics):
+        measure = scorer(name, bleu_tokenizer)
+        scores[name] = measure.corpus_score(*corpus).score
+        scores[_signature_of(name)] = str(measure.get_signature())
     if "course_bleu" in metrics:
         scores["course_bleu"] = course_bleu(hypotheses, references)
     return scores
@@ -102,17 +105,28 @@ def bleu_by_length(
 
 
 def scorer(metric: str, bleu_tokenizer: str) -> Any:
-    """sacreBLEU's object for "bleu" or "chrf"."""
+    """sacreBLEU's object for one of `OF_SACREBLEU`."""
     EvaluationConfig(bleu_tokenizer=bleu_tokenizer)
-    if metric not in METRICS[:2]:
-        raise UserError(f"The metric must be bleu or chrf, not {metric!r}.")
+    if metric not in OF_SACREBLEU:
+        raise UserError(f"The metric must be {' or '.join(OF_SACREBLEU)}, not {metric!r}.")
     if metric == "chrf":
         return sacrebleu.CHRF()
+    if metric == "ter":
+        is_unspaced = bleu_tokenizer in ("zh", "ja-mecab", "char")
+        return _BoundedTER(normalized=is_unspaced, asian_support=is_unspaced)
     try:
-        return sacrebleu.BLEU(force=True, tokenize=bleu_tokenizer)
+        return sacrebleu.BLEU(metric == "lowercase_bleu", force=True, tokenize=bleu_tokenizer)
     except (RuntimeError, ImportError, OSError, SystemExit) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"sacreBLEU cannot use its tokeniser {bleu_tokenizer}: {cause}") from None
+
+
+class _BoundedTER(sacrebleu.TER):
+    def _preprocess_segment(self, sent: str) -> str:
+        words = super()._preprocess_segment(sent)
+        if len(words.split()) > _MOST_TER_WORDS:
+            raise UserError(f"TER takes at most {_MOST_TER_WORDS:,} words in a line: {sent:.40}...")
+        return words
 
 
 def as_corpus(
@@ -131,13 +145,21 @@ def as_corpus(
 
 def describe_scores(scores: dict[str, Any]) -> list[str]:
     """One labelled line for each score that `evaluate` gave."""
-    templates = {
-        "bleu": "BLEU {bleu:.2f} (sacreBLEU {signature})",
-        "chrf": "chrF {chrf:.2f} (sacreBLEU {chrf_signature})",
-        "course_bleu": "Course BLEU {course_bleu:.3f} (CS224n's, on words split at single spaces; "
-        "not comparable with sacreBLEU)",
-    }
-    return [template.format(**scores) for name, template in templates.items() if name in scores]
+    lines = [
+        f"{label} {scores[name]:.2f} (sacreBLEU {scores[_signature_of(name)]})"
+        for name, label in OF_SACREBLEU.items()
+        if name in scores
+    ]
+    if "course_bleu" in scores:
+        lines.append(
+            f"Course BLEU {scores['course_bleu']:.3f} (CS224n's, on words split at single spaces; "
+            "not comparable with sacreBLEU)"
+        )
+    return lines
+
+
+def _signature_of(metric: str) -> str:
+    return "signature" if metric == "bleu" else f"{metric}_signature"
 
 
 def warn_of_unspaced_text(references: Sequence[str], bleu_tokenizer: str, flag: str) -> None:

@@ -38,7 +38,7 @@ def resample(
     bleu_tokenizer: str,
     other_references: References = (),
 ) -> list[Resampled]:
-    """The "bleu" or "chrf" of each system. The draws depend on the number of sentences alone."""
+    """Each system's score by sacreBLEU. The draws depend on the number of sentences alone."""
     # sacreBLEU has no public way to the counts of each sentence. A test pins these two.
     measure: Any = scorer(metric, bleu_tokenizer)
     counts = []
@@ -49,7 +49,8 @@ def resample(
     rng, size, scores = np.random.default_rng(0), len(references), []
     for draw in range(1 + RESAMPLES):
         times = np.bincount(rng.integers(size, size=size), minlength=size) if draw else [1] * size
-        sums = np.einsum("sci,i->sc", by_sentence, np.asarray(times, float)).astype(int).tolist()
+        sums = np.einsum("sci,i->sc", by_sentence, np.asarray(times, float))
+        sums = (sums if metric == "ter" else sums.astype(int)).tolist()  # TER has a mean length.
         scores.append([measure._compute_score_from_stats(x).score for x in sums])
     return list(np.transpose(scores))
 

@@ -72,6 +72,8 @@ def make_job(config: RunConfig, platform: str) -> Job:
     pad_to, splits, tokenizers = config.train.pad_to_on(platform), _splits(config), None
     if splits or config.train.init_from:
         config, tokenizers, _ = first_start(config, splits, Workdir(os.devnull))
+    elif config.tokenizer.file:
+        tokenizers = Tokenizers.train([], config.tokenizer)
     if splits and tokenizers:
         batches = make_batches(config, splits.train, tokenizers, pad_to)
         mean = np.array([*batches.tokens, batches.pairs]) / len(batches)

@@ -156,6 +156,7 @@ class RunConfig(Settings):
         """The same run, with its files named so that they are found from any folder."""
         names = "init_from", "source_vectors", "target_vectors"
         paths = {f"train.{name}": getattr(self.train, name) for name in names}
+        paths["tokenizer.file"] = self.tokenizer.file
         config = dataclasses.replace(self, data=self.data.with_absolute_paths())
         return config.update(
             {n: str(locate(x).absolute()) for n, x in paths.items() if x and not is_builtin(x)}

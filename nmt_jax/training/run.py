@@ -12,6 +12,7 @@ import jax
 from nmt_jax.bundle import Bundle
 from nmt_jax.data import load_splits
 from nmt_jax.data.corpus import Corpus, Splits
+from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspaced_text
 from nmt_jax.files import PathLike, write_lines
 from nmt_jax.models.weights import check_network
@@ -117,7 +118,7 @@ def _final_scores(config: RunConfig, splits: Splits[Corpus], folder: Workdir) ->
         write_lines(folder.text(name, "hypothesis"), hypotheses)
         results[name] = evaluate(
             hypotheses,
-            references,
+            as_output(references, config.decode),
             metrics=default_metrics(bundle.tokenizers.kind),
             bleu_tokenizer=config.evaluation.bleu_tokenizer,
         )

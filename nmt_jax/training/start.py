@@ -124,7 +124,8 @@ def first_start(
         _warn_of_ignored(config, used := _taking_over(config, origin), _changed(config))
         return used, origin.tokenizers, origin
     tokenizers = learn_tokenizers(splits.train, config.tokenizer, Cache(config.data.cache_dir))
-    logger.info("%s", tokenizers.describe(config.tokenizer.vocab_size))
+    wanted = 0 if config.tokenizer.file else config.tokenizer.vocab_size
+    logger.info("%s", tokenizers.describe(wanted))
     return config, tokenizers, None
 
 

@@ -12,6 +12,7 @@ from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import Pair
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.decoding import DecodeConfig
+from nmt_jax.decoding.config import as_output
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation import evaluate
 from nmt_jax.inference import Inference
@@ -53,7 +54,8 @@ def score_dev(bundle: Bundle, pairs: Sequence[Pair], greedy: bool) -> DevScores:
     if not math.isfinite(nll := mean_nll(bundle, pairs)):
         raise UserError("Training diverged: lower --schedule.learning_rate, in a new workdir.")
 
-    sources, references = zip(*pairs, strict=True)
+    sources, targets = zip(*pairs, strict=True)
+    references = as_output(targets, bundle.config.decode)
     search = {"beam_size": 1, "temperature": None} if greedy else {}
     with shown("Translating dev", len(pairs), "sentences"):
         hypotheses = Translator(bundle).translate(sources, **search)

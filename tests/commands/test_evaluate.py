@@ -74,3 +74,27 @@ def test_a_tokeniser_that_is_not_installed_names_its_package(run, monkeypatch):
 def test_thai_gets_the_warning_of_unspaced_text(caplog):
     metrics.warn_of_unspaced_text(["ฉันหิวข้าวมาก"], "13a", "--bleu_tokenizer")
     assert "char for Thai" in caplog.text
+
+
+def test_ter_and_lowercase_bleu_are_sacrebleus(run):
+    loud, references = [x.upper() for x in OUTPUT], {"reference": LINES, "reference2": ["a", "b c"]}
+    flag = "--metric=bleu,TER,lowercase_bleu"
+    first, second = run(flag, hypothesis=loud, hypothesis2=LINES, **references)
+    everyones = list(references.values())
+    assert first["ter"] == sacrebleu.corpus_ter(loud, everyones).score > 0 == first["bleu"]
+    assert first["lowercase_bleu"] == sacrebleu.corpus_bleu(OUTPUT, everyones).score
+    assert "case:lc" in first["lowercase_bleu_signature"] and "tercom" in first["ter_signature"]
+    assert second["ter_difference"]["value"] == pytest.approx(-first["ter"])
+
+
+def test_ter_counts_chinese_by_character_and_refuses_a_huge_line():
+    pair = ["我今天很高兴见到你。"], ["我今天很高兴见到他。"]
+    assert metrics.evaluate(*pair, metrics=["ter"], bleu_tokenizer="zh")["ter"] == 10
+    with pytest.raises(UserError, match="at most 1,000 words"):
+        metrics.evaluate(["a " * 1001], ["a"], metrics=["ter"])
+
+
+def test_marks_are_removed_from_both_files(run):
+    cut = [[x.replace(a, b) for x in LINES] for a, b in (("ni", "ni@@ "), ("ía", "í@@ a@@"))]
+    assert run("--remove_bpe", hypothesis=cut[0], reference=cut[1])["chrf"] == 100
+    assert run(hypothesis=cut[0], reference=cut[1])["chrf"] < 90

@@ -27,7 +27,7 @@ from tests.outside_model import BagOfWords, BagSettings
 PARTS = {
     "model.architecture": "rnmt_plus transformer bag copies",
     "model.cell": "gru",
-    "tokenizer.kind": "wordpiece word char mixed cs224n",
+    "tokenizer.kind": "wordpiece word char mixed tokens cs224n",
     "data.name": "toy-es-en",
     "objective.kind": "covering mixed",
     "optimizer.kind": "muon adam sgd lion",

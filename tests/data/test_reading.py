@@ -146,6 +146,13 @@ def test_multi30k_has_its_published_sizes(real_data):
     assert " und " in " ".join(pair.source for pair in splits.dev)
 
 
+def test_iwslt15_has_its_published_sets_in_both_directions(real_data):
+    real_data("iwslt15-en-vi/tst2013.vi.gz")
+    there, back = (load_splits(DataConfig(name=f"iwslt15-{x}")) for x in ("en-vi", "vi-en"))
+    assert (len(there.dev), len(there.test)) == (1553, 1268) and len(there.train) > 133_000
+    assert " the " in there.test[0].source and back.test == [x[::-1] for x in there.test]
+
+
 def test_a_failed_download_says_where_the_file_belongs(tmp_path, monkeypatch):
     def offline(*arguments, **options):
         raise ConnectionError

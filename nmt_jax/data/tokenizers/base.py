@@ -4,6 +4,7 @@ import abc
 import array
 import dataclasses
 import itertools
+import logging
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
@@ -15,27 +16,43 @@ from nmt_jax.data.corpus import Pairs, with_progress
 from nmt_jax.errors import UserError
 from nmt_jax.registry import Registry, ignores
 
+logger = logging.getLogger(__name__)
+
 PAD, BOS, EOS, UNK = range(4)
 SPECIAL_PIECES = ("<pad>", "<s>", "</s>", "<unk>")
 MAX_TOKENS = 1024  # In one sentence, for training and for translation.
 SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
+MOST_PIECES = 10**6  # In a vocabulary.
+_TRIED_PAIRS, _MOST_UNKNOWN = 1000, 0.2  # With a user's own vocabulary.
 
-TOKENIZERS: "Registry[type[Tokenizer]]" = Registry("tokenizer")
+TOKENIZERS: "Registry[type[Tokenizer]]" = Registry(
+    "tokenizer", yielding=("tokens", "sentencepiece")
+)
 register_tokenizer = TOKENIZERS.register
 NOT_OF_WORDS = ignores("tokenizer.min_count", "the vocabulary is not of words")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Settings):
-    """The segmentation, which is learnt from the training pairs."""
+    """The segmentation, which is learnt from the training pairs or read from a file."""
 
     kind: str = setting(
-        "wordpiece", "wordpiece, word, char, mixed, or cs224n for the course's.", chooses=TOKENIZERS
+        "wordpiece",
+        "wordpiece, word, char, mixed, tokens for text that is already cut, or cs224n.",
+        chooses=TOKENIZERS,
     )
     vocab_size: int = setting(
-        8000, "The most tokens in a vocabulary, with the 4 special ones.", above=4, at_most=10**6
+        8000,
+        "The most tokens in a vocabulary, with the 4 special ones.",
+        above=4,
+        at_most=MOST_PIECES,
     )
     min_count: int = setting(1, "Rarer words stay out of word vocabularies.", at_least=1)
+    file: str | None = setting(
+        None,
+        "Your own SentencePiece model or word list, for both sides. Nothing is learnt then.",
+        names_input=True,
+    )
 
 
 def normalize(text: str) -> str:
@@ -70,10 +87,18 @@ class Tokenizer(abc.ABC):
     shared: ClassVar[bool] = True
     never_output: ClassVar[tuple[int, ...]] = (PAD, BOS, UNK)
     copies_unknowns: ClassVar[bool] = False
+    _shared_if_equal: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod
     def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self: ...
+
+    @classmethod
+    def _from_users_file(cls, path: str) -> "Tokenizer":
+        raise UserError(
+            "--tokenizer.file takes a SentencePiece model with --tokenizer.kind=wordpiece, or a "
+            f"word list with tokens, word or cs224n. The kind is {TOKENIZERS.name_of(cls)}."
+        )
 
     @classmethod
     @abc.abstractmethod
@@ -121,10 +146,19 @@ class Tokenizers:
     source: Tokenizer
     target: Tokenizer
 
+    def __post_init__(self) -> None:
+        may_share = getattr(self.source, "_shared_if_equal", False)
+        if may_share and self.source.to_bytes() == self.target.to_bytes():
+            object.__setattr__(self, "target", self.source)
+
     @classmethod
     def train(cls, pairs: Pairs, config: TokenizerConfig) -> Self:
         """Learns from all the pairs, or from a seeded sample if there are over half a million."""
         kind = TOKENIZERS[config.kind]
+        if config.file:
+            source = kind._from_users_file(config.file)
+            _warn_of_unknowns(source, config.file, list(itertools.islice(pairs, _TRIED_PAIRS)))
+            return cls(source, source if source.shared else source.from_bytes(source.to_bytes()))
         chosen = np.random.default_rng(0).permutation(len(pairs)) < SAMPLE_SIZE
         sample = list(itertools.compress(with_progress(pairs, "Sampling"), chosen))
         sources, targets = ([pair[i] for pair in sample if pair[i].strip()] for i in (0, 1))
@@ -160,3 +194,16 @@ class Tokenizers:
     def file_names(kind: str) -> list[str]:
         sides = ["shared"] if TOKENIZERS[kind].shared else ["source", "target"]
         return [f"{side}.tokenizer" for side in sides]
+
+
+def _warn_of_unknowns(tokenizer: Tokenizer, path: str, pairs: Sequence[Sequence[str]]) -> None:
+    for side, lines in zip(("source", "target"), zip(*pairs, strict=True), strict=False):
+        ids = list(itertools.chain.from_iterable(tokenizer.encode_many(lines)))
+        if ids.count(UNK) > _MOST_UNKNOWN * len(ids):
+            logger.warning(
+                "%s lacks %.0f%% of the %s tokens in the first training pairs. It must serve both "
+                "languages, and a word list needs text that is cut as its words are.",
+                path,
+                100 * ids.count(UNK) / len(ids),
+                side,
+            )

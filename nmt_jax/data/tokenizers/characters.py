@@ -13,7 +13,7 @@ from nmt_jax.data.tokenizers.base import (
     too_small,
 )
 from nmt_jax.data.tokenizers.vocabulary import ListTokenizer, most_frequent
-from nmt_jax.data.tokenizers.words import is_word, join_words, split_words
+from nmt_jax.data.tokenizers.words import is_word, join_words, spacings, split_words
 
 _BEGIN, _MIDDLE, _END = _PREFIXES = "<B>", "<M>", "<E>"
 
@@ -60,7 +60,7 @@ class MixedTokenizer(ListTokenizer):
             if is_word(c):
                 letters += [c, *(prefix + c for prefix in _PREFIXES)]
             else:
-                letters += [c, f" {c}", f"{c} ", f" {c} "]
+                letters += spacings(c)
         words = (word for line in lines for word in split_words(line))
         counts = Counter(word for word in words if len(word.strip()) > 1)
         return cls(letters + most_frequent(counts, _room_beside(letters, config), config.min_count))

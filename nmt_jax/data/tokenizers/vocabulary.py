@@ -1,11 +1,36 @@
 """Tokenizers that split by a rule and look the pieces up in a list."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from nmt_jax.data.tokenizers.base import SPECIAL_PIECES, UNK, Tokenizer
+from nmt_jax.data.text import stream_lines
+from nmt_jax.data.tokenizers.base import MOST_PIECES, SPECIAL_PIECES, UNK, Tokenizer
+from nmt_jax.errors import UserError
+
+TOKEN = re.compile(r"[^ \t]+")  # Of text that is already cut.
+_NUMBER = re.compile(r"[-+]?\d[\d.eE+-]*")
+_ADVICE = (
+    "--tokenizer.file takes UTF-8 text with a token on each line, or with "
+    "--tokenizer.kind=wordpiece a whole SentencePiece model."
+)
+
+
+def read_word_list(path: str) -> list[str]:
+    """The token that starts each line, once. A count may follow it. Special ones are left out."""
+    words: dict[str, None] = {}
+    for number, line in enumerate(stream_lines(path, advice=_ADVICE), start=1):
+        fields = TOKEN.findall(line)
+        if len(fields) > 1 and not _NUMBER.fullmatch(fields[1]):
+            raise UserError(f"Line {number} of {path} has several words. {_ADVICE}")
+        if number > MOST_PIECES:
+            raise UserError(f"{path} has more than {MOST_PIECES:,} lines, too many for a list.")
+        words |= dict.fromkeys(x for x in fields[:1] if x not in SPECIAL_PIECES)
+    if not words:
+        raise UserError(f"{path} has no tokens. {_ADVICE}")
+    return list(words)
 
 
 def most_frequent(counts: Counter[str], most: int, min_count: int) -> list[str]:

@@ -1,5 +1,6 @@
-"""GNMT's wordpieces (section 4.1), from SentencePiece's BPE."""
+"""GNMT's wordpieces (section 4.1), from SentencePiece's BPE or from a user's own model."""
 
+import contextlib
 import functools
 import io
 import re
@@ -8,11 +9,13 @@ from typing import Self
 
 import sentencepiece
 
+from nmt_jax.data.text import open_binary
 from nmt_jax.data.tokenizers.base import (
     BOS,
     EOS,
     NOT_OF_WORDS,
     PAD,
+    SPECIAL_PIECES,
     UNK,
     Tokenizer,
     TokenizerConfig,
@@ -21,9 +24,11 @@ from nmt_jax.data.tokenizers.base import (
     register_tokenizer,
     too_small,
 )
+from nmt_jax.data.tokenizers.words import TokensTokenizer
 from nmt_jax.errors import UserError
 
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
+_MOST_BYTES = 2**27  # Of a model. One with a million pieces has about 20 MB.
 _MARKER = "\u2581"
 _MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 50 MB.
 
@@ -81,6 +86,15 @@ class WordpieceTokenizer(Tokenizer):
         return cls(model.getvalue())
 
     @classmethod
+    def _from_users_file(cls, path: str) -> Tokenizer:
+        """This kind is the default, so it takes a word list too."""
+        with open_binary(path) as file:
+            content = file.read(_MOST_BYTES)
+        with contextlib.suppress(ValueError):
+            return UsersPieces.from_bytes(content)
+        return TokensTokenizer._from_users_file(path)
+
+    @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         try:
             return cls(content)
@@ -121,3 +135,30 @@ class WordpieceTokenizer(Tokenizer):
     def join(self, pieces: Sequence[str]) -> str:
         # Bytes can spell a line feed or a NUL, which no line of text holds.
         return normalize(self._processor.decode_pieces(list(pieces)).replace("\0", ""))
+
+
+@register_tokenizer("sentencepiece", idle=NOT_OF_WORDS)
+class UsersPieces(WordpieceTokenizer):
+    """Any SentencePiece model. Our four special ids replace its own, and its pieces follow."""
+
+    _cuts_words_alone = False
+
+    def __init__(self, model: bytes) -> None:
+        super().__init__(model)
+        theirs = self._processor
+        kept = [i for i in range(len(theirs)) if not (theirs.is_control(i) or theirs.is_unknown(i))]
+        self._pieces = [*SPECIAL_PIECES, *theirs.id_to_piece(kept)]
+        self._ids = {their_id: i for i, their_id in enumerate(kept, start=len(SPECIAL_PIECES))}
+
+    @classmethod
+    def train(cls, lines: Sequence[str], config: TokenizerConfig) -> Self:
+        raise UserError("The sentencepiece tokenizer is your own model. Give --tokenizer.file.")
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def encode(self, text: str) -> list[int]:
+        return [self._ids.get(i, UNK) for i in super().encode(text)]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._pieces[i] for i in ids]

@@ -1,4 +1,4 @@
-"""A fixed vocabulary of words for each language: ours, and the course's."""
+"""A fixed vocabulary of words for each language: of raw text, of cut text, and the course's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from nmt_jax.data.tokenizers.base import (
     normalize,
     register_tokenizer,
 )
-from nmt_jax.data.tokenizers.vocabulary import ListTokenizer, most_frequent
+from nmt_jax.data.tokenizers.vocabulary import TOKEN, ListTokenizer, most_frequent, read_word_list
 
 _WORD = regex.compile(r"\w+")
 _WORD_OR_SYMBOL = regex.compile(r"(\w+)|(?<=( ?))([^\w ])(?=( ?))")
@@ -32,6 +32,10 @@ def split_words(text: str) -> list[str]:
     `¿Sí, Ana?` gives `" ¿"`, `"Sí"`, `", "`, `"Ana"` and `"? "`.
     """
     return ["".join(groups) for groups in _WORD_OR_SYMBOL.findall(f" {normalize(text)} ")]
+
+
+def spacings(symbol: str) -> list[str]:
+    return [symbol, f" {symbol}", f"{symbol} ", f" {symbol} "]
 
 
 def join_words(pieces: Sequence[str]) -> str:
@@ -57,6 +61,17 @@ class WordTokenizer(ListTokenizer):
         counts = Counter(word for line in lines for word in split(line))
         return cls(most_frequent(counts, config.vocab_size - len(SPECIAL_PIECES), config.min_count))
 
+    @classmethod
+    def _from_users_file(cls, path: str) -> Self:
+        forms = (form for word in read_word_list(path) for form in cls._forms(word))
+        return cls(dict.fromkeys(forms))
+
+    @staticmethod
+    def _forms(word: str) -> list[str]:
+        """The pieces that a listed word stands for."""
+        word = normalize(word)
+        return [word] if is_word(word) or len(word) != 1 else spacings(word)
+
     def split(self, text: str) -> list[str]:
         return split_words(text)
 
@@ -64,14 +79,30 @@ class WordTokenizer(ListTokenizer):
         return join_words(pieces)
 
 
+class _AtSpaces(WordTokenizer):
+    @staticmethod
+    def _forms(word: str) -> list[str]:
+        return [word]
+
+    def join(self, pieces: Sequence[str]) -> str:
+        return clean_line(" ".join(pieces))
+
+
+@register_tokenizer("tokens")
+class TokensTokenizer(_AtSpaces):
+    """For text that is already cut at spaces. Tokens such as `&apos;s` and `un@@` stay whole."""
+
+    _shared_if_equal = True
+
+    def split(self, text: str) -> list[str]:
+        return TOKEN.findall(clean_line(text))
+
+
 @register_tokenizer("cs224n")
-class CourseTokenizer(WordTokenizer):
+class CourseTokenizer(_AtSpaces):
     """The course's habits: a double space makes an empty word, and an unknown prints as `<unk>`."""
 
     copies_unknowns = False
 
     def split(self, text: str) -> list[str]:
         return clean_line(text).strip().split(" ")
-
-    def join(self, pieces: Sequence[str]) -> str:
-        return clean_line(" ".join(pieces))
