@@ -64,7 +64,7 @@ def normalize(text: str) -> str:
 
 
 def packed(ids: Sequence[int]) -> bytes:
-    """As int32. Bytes are joined several times as fast as lists of numbers."""
+    """As int32. Bytes are joined and made into arrays faster than lists of numbers."""
     return array.array("i", ids).tobytes()
 
 
