@@ -13,6 +13,7 @@ _BOOKKEEPING = (
     "train.checkpoint_every train.keep_checkpoints train.log_every train.score_test "
     "train.profile_from train.profile_steps"
 )
+_OF_THE_RUN = "model.dropout", "model.clipping", "tokenizer.dropout"  # Not of its starting model.
 
 
 def effective_settings(config: RunConfig) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _idle(config: RunConfig) -> Iterator[tuple[str, str]]:
     yield _BOOKKEEPING, "it is bookkeeping"
     if config.train.init_from:
         given = [x for x in config.flatten() if x.startswith(("model.", "tokenizer."))]
-        names = " ".join(x for x in given if x not in ("model.dropout", "model.clipping"))
+        names = " ".join(x for x in given if x not in _OF_THE_RUN)
         yield names, "--train.init_from gives the network and tokenizers"
     if config.tokenizer.file:
         yield "tokenizer.vocab_size tokenizer.min_count", "--tokenizer.file gives the vocabulary"

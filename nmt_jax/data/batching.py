@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from nmt_jax.data.encoding import Sentences
+from nmt_jax.data.segmentations import PieceDropout
 from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 
 Lengths = Int[np.ndarray, "n 2"]
@@ -66,7 +67,8 @@ class Batches:
 
     A batch holds `sentences` pairs, or else as many as fit in `tokens`, but at least one. With
     `group_by_length` false, which needs `sentences`, each batch is a uniform sample. Widths are
-    multiples of `multiple`, and so are the most rows that fit in `tokens`.
+    multiples of `multiple`, and so are the most rows that fit in `tokens`. With `dropout`, widths
+    leave room for the pieces that it usually adds.
     """
 
     def __init__(
@@ -80,11 +82,13 @@ class Batches:
         group_by_length: bool = True,
         multiple: int = 1,
         seed: int = 0,
+        dropout: PieceDropout | None = None,
     ) -> None:
         self._sources, self._targets, self._seed = sources, targets, seed
-        self.sides = sources, targets
+        self.sides, self._dropout = (sources, targets), dropout
         self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
-        self._lengths = np.stack([sources.lengths, targets.lengths + 1], axis=1)
+        lengths = [dropout.usual_lengths(x) if dropout else x.lengths for x in self.sides]
+        self._lengths = np.stack([lengths[0], lengths[1] + 1], axis=1)
         self.tokens = self._lengths.sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.
         self.pairs, self._multiple = len(self._lengths), multiple
         self._lengths += -self._lengths % multiple
@@ -104,8 +108,14 @@ class Batches:
         """A batch, or one of several runs of its rows, all of one shape."""
         members, rows, widths = self._plan_of(epoch)[index]
         rows = -(-rows // parts)
-        members = members[part * rows : (part + 1) * rows]
-        return make_batch(self._sources.take(members), self._targets.take(members), rows, widths)
+        ours = slice(part * rows, (part + 1) * rows)
+        if self._dropout:  # On the whole batch, so that the number of parts changes nothing.
+            rng = np.random.default_rng([self._seed, epoch, 1 + index])
+            sources = self._dropout(self._sources.take(members), widths[0], rng)[ours]
+            targets = self._dropout(self._targets.take(members), widths[1] - 1, rng)[ours]
+        else:
+            sources, targets = (side.take(members[ours]) for side in self.sides)
+        return make_batch(sources, targets, rows, widths)
 
     def shapes(self, epoch: int) -> list[tuple[int, ...]]:
         """The rows and the two widths of each batch."""

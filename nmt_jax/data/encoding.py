@@ -56,7 +56,8 @@ def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> T
         for name, content in Tokenizers.train(corpus, config).to_files().items():
             (folder / name).write_bytes(content)
 
-    folder = cache.entry("tokenizer", [corpus.digest, config.flatten()], build)
+    learnt_from = {name: x for name, x in config.flatten().items() if name != "dropout"}
+    folder = cache.entry("tokenizer", [corpus.digest, learnt_from], build)
     files = {name: (folder / name).read_bytes() for name in Tokenizers.file_names(config.kind)}
     return Tokenizers.from_files(config.kind, files)
 

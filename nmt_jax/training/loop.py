@@ -128,7 +128,7 @@ class Loop:
         return line | added
 
     def _bundle(self) -> Bundle:
-        variables = self.strategy.fetch(self.state.variables)
+        variables = self.strategy.fetch(self.state.model_variables)
         return Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
 
     def _compile(self) -> None:

@@ -17,6 +17,7 @@ from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
+from nmt_jax.data.segmentations import PieceDropout
 from nmt_jax.data.tokenizers.base import SPECIAL_PIECES
 from nmt_jax.errors import UserError
 from nmt_jax.memory import release_freed_memory
@@ -131,6 +132,8 @@ def first_start(
 
 def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_to: int) -> Batches:
     settings, cache = config.train, Cache(config.data.cache_dir)
+    rate = config.tokenizer.dropout
+    dropout = PieceDropout(tokenizers.target, rate) if rate else None
     return Batches(
         *encode_corpus(corpus, tokenizers, config.data.max_length, cache)[:2],
         tokens=settings.batch_tokens,
@@ -139,6 +142,7 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
         group_by_length=settings.group_by_length,
         multiple=pad_to,
         seed=settings.seed,
+        dropout=dropout,
     )
 
 
@@ -167,6 +171,7 @@ def _with_network(config: RunConfig, model: ModelConfig, tokenizer: TokenizerCon
     """The run with another model's network. Dropout stays its own, and it may add clipping."""
     clipping = model.clipping or config.model.clipping
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
+    tokenizer = dataclasses.replace(tokenizer, dropout=config.tokenizer.dropout)
     config = dataclasses.replace(config, model=model, tokenizer=tokenizer)
     config.check_pipelines()
     check_network(config.model)

@@ -58,6 +58,7 @@ def test_resumes_are_exact(tmp_path, monkeypatch):
     # Warm-up ends at 3, epochs at 5 and 10, Adam at 7, and the rate halves at 9 and 11.
     changes = {"schedule.kind": "halving", "schedule.warmup_steps": 3, "schedule.sgd_from": 7}
     changes |= {"schedule.decay_from": 0.7, "schedule.halvings": 2, "optimizer.kind": "adam"}
+    changes |= {"tokenizer.dropout": 0.2, "optimizer.moving_average": 0.9}
     config = tiny_run(tmp_path, changes | {"train.max_steps": 13, "train.checkpoint_every": 3})
     train(config, tmp_path / "whole")
 
@@ -74,9 +75,11 @@ def test_resumes_are_exact(tmp_path, monkeypatch):
         with pytest.raises(stop):
             train(config, tmp_path / "parts")
         assert not (tmp_path / "parts" / "results.json").exists()
-    train(config, tmp_path / "parts")
+    results = train(config, tmp_path / "parts")
 
     assert_identical(*(state_at(tmp_path / name, 13) for name in ("whole", "parts")))
+    best = state_at(tmp_path / "parts", results["best_step"])
+    assert_identical(Bundle.load(tmp_path / "parts").variables["params"], best.optimizer.params)
     whole, parts = (
         [(x["step"], x["loss"], x["learning_rate"]) for x in metrics(tmp_path / name)]
         for name in ("whole", "parts")

@@ -26,7 +26,7 @@ MOST_PIECES = 10**6  # In a vocabulary.
 _TRIED_PAIRS, _MOST_UNKNOWN = 1000, 0.2  # With a user's own vocabulary.
 
 TOKENIZERS: "Registry[type[Tokenizer]]" = Registry(
-    "tokenizer", yielding=("tokens", "sentencepiece")
+    "tokenizer", yielding=("tokens", "sentencepiece", "unigram")
 )
 register_tokenizer = TOKENIZERS.register
 NOT_OF_WORDS = ignores("tokenizer.min_count", "the vocabulary is not of words")
@@ -52,6 +52,12 @@ class TokenizerConfig(Settings):
         None,
         "Your own SentencePiece model or word list, for both sides. Nothing is learnt then.",
         names_input=True,
+    )
+    dropout: float = setting(
+        0.0,
+        "In training, cut each wordpiece in two with this probability, anew in each epoch.",
+        at_least=0,
+        below=1,
     )
 
 
@@ -121,6 +127,13 @@ class Tokenizer(abc.ABC):
 
     def _encode_packed(self, lines: Sequence[str]) -> list[bytes]:
         return list(map(packed, self.encode_many(lines)))
+
+    def _cuts(self) -> list[list[tuple[int, int]]]:
+        """For each id, the pairs of ids that spell the same text."""
+        raise UserError(
+            "--tokenizer.dropout needs wordpieces or a SentencePiece model. "
+            f"The tokenizer is {TOKENIZERS.name_of(type(self))}."
+        )
 
     @abc.abstractmethod
     def split(self, text: str) -> list[str]:

@@ -30,6 +30,7 @@ from nmt_jax.errors import UserError
 _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a far longer word.
 _MOST_BYTES = 2**27  # Of a model. One with a million pieces has about 20 MB.
 _MARKER = "\u2581"
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 50 MB.
 
 
@@ -52,6 +53,8 @@ class _Words(dict[str, bytes]):
 class WordpieceTokenizer(Tokenizer):
     """Reversible pieces with a marker at word starts. Unseen characters are spelled in bytes."""
 
+    _model_type = "bpe"
+
     def __init__(self, model: bytes) -> None:
         self._model = model
         self._processor = sentencepiece.SentencePieceProcessor()
@@ -65,7 +68,7 @@ class WordpieceTokenizer(Tokenizer):
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=(normalize(line[:_MOST_CHARACTERS]) for line in lines),
                 model_writer=model,
-                model_type="bpe",
+                model_type=cls._model_type,
                 vocab_size=config.vocab_size,
                 hard_vocab_limit=False,
                 # The default rule rewrites characters such as … and ², which references keep.
@@ -126,6 +129,12 @@ class WordpieceTokenizer(Tokenizer):
         one, two = self._processor.encode(["a", "a a"], out_type=int)
         return not spans and two == one + one
 
+    def _cuts(self) -> list[list[tuple[int, int]]]:
+        pieces = self.pieces(range(len(self)))
+        ids = {x: i for i, x in enumerate(pieces) if i > UNK and not _BYTE.fullmatch(x)}
+        halves = ([(x[:i], x[i:]) for i in range(1, len(x)) if x in ids] for x in pieces)
+        return [[(ids[a], ids[b]) for a, b in own if a in ids and b in ids] for own in halves]
+
     def split(self, text: str) -> list[str]:
         return self.pieces(self.encode(text))
 
@@ -135,6 +144,13 @@ class WordpieceTokenizer(Tokenizer):
     def join(self, pieces: Sequence[str]) -> str:
         # Bytes can spell a line feed or a NUL, which no line of text holds.
         return normalize(self._processor.decode_pieces(list(pieces)).replace("\0", ""))
+
+
+@register_tokenizer("unigram", idle=NOT_OF_WORDS)
+class UnigramTokenizer(WordpieceTokenizer):
+    """The same, with pieces from a unigram language model (Kudo 2018)."""
+
+    _model_type = "unigram"
 
 
 @register_tokenizer("sentencepiece", idle=NOT_OF_WORDS)

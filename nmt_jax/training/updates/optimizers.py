@@ -42,11 +42,38 @@ class OptimizerConfig(Settings):
     weight_decay: float = setting(
         0.0, "Decoupled, as in AdamW. It spares normalisations, and SGD has none.", at_least=0
     )
+    moving_average: float = setting(
+        0.0,
+        "Score and save a moving average of the weights, with this decay for each step.",
+        at_least=0,
+        below=1,
+    )
+
+
+class Averaged(NamedTuple):
+    """An optimiser's state, with a moving average of the weights that it has made."""
+
+    moments: PyTree
+    params: PyTree
+    updates: Float[Array, ""]
+
+    def after(self, moments: PyTree, params: PyTree, decay: float) -> "Averaged":
+        # Early on it spans only the last tenth of the run, so that the start is soon forgotten.
+        share = jnp.maximum(1 - decay, 10 / (10 + self.updates))
+        mean = jax.tree.map(lambda old, new: old + share * (new - old), self.params, params)
+        return Averaged(moments, mean, self.updates + 1)
 
 
 class TrainState(NamedTuple):
     variables: Variables
     optimizer: PyTree
+
+    @property
+    def model_variables(self) -> Variables:
+        """Those that are scored and saved as the model."""
+        if isinstance(self.optimizer, Averaged):
+            return self.variables | {"params": self.optimizer.params}
+        return self.variables
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,6 +100,8 @@ class Optimizer:
                 f"The optimiser {self.config.kind} keeps its first rate in its state, so it would "
                 "ignore the schedule. Pass it the rate without optax.inject_hyperparams."
             )
+        if self.config.moving_average:
+            moments = Averaged(moments, jax.tree.map(jnp.copy, variables["params"]), jnp.float32(0))
         return TrainState(variables, moments)
 
     def trained_part(self, gradient: PyTree) -> PyTree:
@@ -93,12 +122,15 @@ class Optimizer:
             gradient = optax.tree.scale(jnp.minimum(1, self.config.clip_norm / norm), gradient)
         for_muon = {"map_matrices": map_matrices, "dtype": self.dtype}
         for_muon = for_muon if self.config.kind == "muon" else {}
+        decay = self.config.moving_average
+        before = state.optimizer.moments if decay else state.optimizer
         changes, moments = jax.lax.cond(
             sgd,  # Where it is a constant, the compiler drops the other branch.
-            lambda: (optax.tree.scale(-rate, gradient), state.optimizer),
-            lambda: self._at(rate).update(gradient, state.optimizer, params, **for_muon),
+            lambda: (optax.tree.scale(-rate, gradient), before),
+            lambda: self._at(rate).update(gradient, before, params, **for_muon),
         )
         params = unless_frozen(self.frozen, optax.apply_updates(params, changes), params)
+        moments = state.optimizer.after(moments, params, decay) if decay else moments
         updated = TrainState({**state.variables, "params": params}, moments)
         return optax.tree.where(jnp.isfinite(norm), updated, state), norm
 

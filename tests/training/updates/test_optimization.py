@@ -101,3 +101,14 @@ def test_patience_counts_misses_in_a_row():
         plateau = plateau.after(step, -nll, patience=2)
         trials.append(plateau.trials)
     assert trials == [0, 0, 0, 0, 1, 1, 2, 2] and plateau.best_step == 8
+
+
+def test_the_moving_average_follows_the_weights_and_leaves_them_alone():
+    plain, averaging = (Optimizer(OptimizerConfig(moving_average=x), ROLES) for x in (0, 0.2))
+    states = [optimizer.init({"params": PARAMS}) for optimizer in (plain, averaging)]
+    updates, mean = [jax.jit(x.update) for x in (plain, averaging)], 0
+    for i, share in enumerate([1, 10 / 11, 10 / 12, 0.8, 0.8]):
+        states = [f(x, GRADIENT, 1.0, i == 4)[0] for f, x in zip(updates, states, strict=True)]
+        mean = (1 - share) * mean + share * states[0].model_variables["params"]["inner"]
+    np.testing.assert_allclose(*(x.variables["params"]["inner"] for x in states), atol=1e-6)
+    np.testing.assert_allclose(states[1].model_variables["params"]["inner"], mean, atol=1e-5)
