@@ -4,23 +4,45 @@ The two differ only in the bottom decoder layer and its attention.
 """
 
 import abc
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
+from flax import linen as nn
 from jaxtyping import Array, Float, PyTree
 
+from nmt_jax.config import Settings, setting
 from nmt_jax.errors import UserError
-from nmt_jax.models.config import ModelConfig, register_architecture
+from nmt_jax.models.config import ARCHITECTURES, ModelConfig, register_architecture
 from nmt_jax.models.layers.attention import Attention, Memory, Reading, Scores
 from nmt_jax.models.layers.cells import Cell
 from nmt_jax.models.layers.dropout import NO_DROPOUT, Dropout
-from nmt_jax.models.layers.encoders import layer_output
+from nmt_jax.models.layers.encoders import FIRST_RESIDUAL_LAYER, layer_output
 from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.scan import masked_scan
 from nmt_jax.models.protocol import Decoded, Mask, Tokens
 from nmt_jax.models.seq2seq import Seq2Seq, idle_in_our_wirings
 
 Sequences = Float[Array, "batch time _"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Departures(Settings):
+    """From the paper, whose choices are the defaults. They make a small network learn sooner."""
+
+    current_query: bool = setting(
+        False, "Query attention after the bottom decoder layer has read the last token, not before."
+    )
+    softmax_context: bool = setting(False, "Give the softmax the context too.")
+    residual_from: int = setting(
+        FIRST_RESIDUAL_LAYER, "The first layer with a residual connection.", at_least=2, at_most=64
+    )
+
+
+def _departures(config: ModelConfig) -> Departures:
+    """A subclass that is registered without them has none."""
+    has_them = ARCHITECTURES.settings_of(config.architecture) is Departures
+    return config.part(Departures) if has_them else Departures()
 
 
 class BottomLayer(Layer, abc.ABC):
@@ -62,19 +84,34 @@ class FeedbackBottom(BottomLayer):
     def __call__(
         self, state: PyTree, inputs: Sequences, memory: Memory
     ) -> tuple[PyTree, tuple[Sequences, Sequences, Scores]]:
-        def step(weights: PyTree, carry: PyTree, projected: Array) -> PyTree:
-            (cell, feed, attend), (state, previous_q) = weights, carry
-            a, p = attend(previous_q)
-            state, q = self.cell_class.step(cell, state, projected + feed(a))
-            return (state, q), (q, a, p)
-
         def run(own: FeedbackBottom, state: PyTree, inputs: Sequences, memory: Memory) -> PyTree:
             attend = Reading(own.attention_class, own.attention.weights, memory)
             weights = own.cell.weights, own.feed, attend
             projected = own.cell.project_sequences(inputs)
-            return masked_scan(step, weights, state, projected, dtype=own.dtype)
+            return masked_scan(own._step, weights, state, projected, dtype=own.dtype)
 
         return self.recomputed(run, state, inputs, memory)
+
+    @nn.nowrap
+    def _step(self, weights: PyTree, carry: PyTree, projected: Array) -> PyTree:
+        (cell, feed, attend), (state, previous_q) = weights, carry
+        a, p = attend(previous_q)
+        state, q = self.cell_class.step(cell, state, projected + feed(a))
+        return (state, q), (q, a, p)
+
+
+class CurrentQueryBottom(FeedbackBottom):
+    """The same loop, half a step later: q_i = LSTM([y_{i-1} ; a_{i-1}]), a_i = attention(q_i)."""
+
+    def zero_state(self, batch_size: int) -> PyTree:
+        return self.cell.zero_state(batch_size), jnp.zeros((batch_size, self.memory_size))
+
+    @nn.nowrap
+    def _step(self, weights: PyTree, carry: PyTree, projected: Array) -> PyTree:
+        (cell, feed, attend), (state, previous_a) = weights, carry
+        state, q = self.cell_class.step(cell, state, projected + feed(previous_a))
+        a, p = attend(q)
+        return (state, a), (q, a, p)
 
 
 class FeedForwardBottom(BottomLayer):
@@ -121,6 +158,8 @@ class Decoder(Layer):
             x, state = self.layer(depth, x, context, dropout, state)
             new_states.append(state)
             self.sow("intermediates", "layer", x)
+        if _departures(self.config).softmax_context:
+            x = jnp.concatenate([x, context], axis=-1)
         return dropout(x, "softmax"), attention, tuple(new_states)
 
     def layer(
@@ -129,10 +168,16 @@ class Decoder(Layer):
         """One of the layers above the bottom, from `state` or zeros."""
         inputs = dropout(jnp.concatenate([x, context], axis=-1), f"layer_{depth}")
         m, state = self.upper[depth - 2](inputs, state=state)
-        return layer_output(depth, self.config.residual, x, m, self.delta), state
+        first = _departures(self.config).residual_from
+        return layer_output(depth, self.config.residual, x, m, self.delta, first), state
 
 
-@register_architecture("gnmt", idle=idle_in_our_wirings)
+def _idle(config: ModelConfig) -> dict[str, str]:
+    idle = idle_in_our_wirings(config, _departures(config).residual_from)
+    return idle if config.residual else idle | {"model.gnmt.residual_from": "the stacks are plain"}
+
+
+@register_architecture("gnmt", settings=Departures, idle=_idle)
 class GNMT(Seq2Seq):
     """Figure 1 of the paper. Decoder states start at zero, so all it knows comes by attention."""
 
@@ -144,8 +189,18 @@ class GNMT(Seq2Seq):
     def setup(self) -> None:
         super().setup()
         sizes = self.depths(self.config)[1], self.encoder.output_size
-        parts = self.bottom_class, self.cell_class, self.attention_class
+        bottom = CurrentQueryBottom if _departures(self.config).current_query else self.bottom_class
+        parts = bottom, self.cell_class, self.attention_class
         self.decoder = self.sublayer(Decoder, "decoder", self.config, *sizes, *parts)
+
+    def _make_encoder(self, units: int, **stack: Any) -> Any:
+        first = _departures(self.config).residual_from
+        return super()._make_encoder(units, residual_from=first, **stack)
+
+    def _feature_size(self) -> int:
+        config = self.config
+        context = (config.encoder_size or config.hidden_size) * (1 + (self.depths(config)[0] == 1))
+        return config.hidden_size + context * _departures(config).softmax_context
 
     def encode(
         self, source: Tokens, mask: Mask, *, dropout: Dropout = NO_DROPOUT

@@ -128,11 +128,13 @@ class Seq2Seq(Model):
         return summed_losses(self.softmax, features, targets, real, smoothing)
 
 
-def idle_in_our_wirings(config: ModelConfig) -> dict[str, str]:
+def idle_in_our_wirings(
+    config: ModelConfig, residual_from: int = FIRST_RESIDUAL_LAYER
+) -> dict[str, str]:
     """Each wiring registers it, since an outside subclass may read these settings in any way."""
     wiring, idle = ARCHITECTURES[config.architecture], {}
-    if max(wiring.depths(config)) < FIRST_RESIDUAL_LAYER:
-        idle["model.residual"] = f"residual connections start at layer {FIRST_RESIDUAL_LAYER}"
+    if max(wiring.depths(config)) < residual_from:
+        idle["model.residual"] = f"residual connections start at layer {residual_from}"
     if (config.attention or wiring.default_attention) == "multiplicative":
         idle["model.attention_size"] = "multiplicative attention has no hidden layer"
     return idle

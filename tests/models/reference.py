@@ -39,7 +39,7 @@ class LSTM:
         return self.h
 
 
-def encode(params, source, residual, bounds):
+def encode(params, source, residual, bounds, residual_from=3):
     """The top layer's outputs, and its final h and c."""
     layers = params["encoder"]
     forward, backward = (LSTM(layers["layer_1"][x], bounds) for x in ("forward", "backward"))
@@ -49,7 +49,9 @@ def encode(params, source, residual, bounds):
     for depth in range(2, len(layers) + 1):
         lstm = LSTM(layers[f"layer_{depth}"], bounds)
         m = np.array([lstm(below) for below in x])
-        x, final = clip(m + x if residual and depth >= 3 else m, bounds.residual), (lstm.h, lstm.c)
+        x = x[:, : m.shape[1]] + x[:, m.shape[1] :] if depth == 2 else x
+        m = m + x if residual and depth >= residual_from else m
+        x, final = clip(m, bounds.residual), (lstm.h, lstm.c)
     return x, final
 
 
@@ -77,11 +79,14 @@ def cs224n(params, source, tokens, residual, bounds=UNBOUNDED):
     return np.array(outputs)
 
 
-def gnmt(params, source, tokens, residual, bounds=UNBOUNDED, *, v2=False, mistake=None):
+def gnmt(
+    params, source, tokens, residual, bounds=UNBOUNDED, *, v2=False, mistake=None, **departures
+):
     """As `cs224n`. A `mistake` takes the query from the "top layer" or the "other step"."""
     first = params["decoder"]["layer_1"]
     attention, upper = first["attention"], upper_layers(params["decoder"], bounds)
-    xs, _ = encode(params, source, residual, bounds)
+    residual_from = departures.get("residual_from", 3)
+    xs, _ = encode(params, source, residual, bounds, residual_from)
     bottom = LSTM(first["cell"], bounds, *([] if v2 else [first["feed_kernel"]]))
 
     def attend(q):
@@ -97,15 +102,18 @@ def gnmt(params, source, tokens, residual, bounds=UNBOUNDED, *, v2=False, mistak
         if v2:
             x = bottom(y)
             a = attend(previous_q if mistake else x)
-        elif mistake == "other step":
+        elif mistake == "other step" or departures.get("current_query"):
             x = bottom(y, a)
             a = attend(x)
         else:
             a = attend(previous_q)
             x = bottom(y, a)
         for depth, lstm in upper.items():
-            x = clip(lstm(x, a) + (x if residual and depth >= 3 else 0), bounds.residual)
+            x = clip(
+                lstm(x, a) + (x if residual and depth >= residual_from else 0), bounds.residual
+            )
         top = x
+        x = np.concatenate([x, a]) if departures.get("softmax_context") else x
         outputs.append(softmax(clip(x @ params["softmax_kernel"], bounds.logit)))
     return np.array(outputs)
 

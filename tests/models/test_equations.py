@@ -35,6 +35,21 @@ def test_four_layers_equal_numpy(architecture, residual):
         assert not np.allclose(ours, wiring(*arguments, residual, mistake=mistake), rtol=5e-4)
 
 
+@pytest.mark.parametrize(
+    ("layers", "departures"),
+    [
+        (1, {"softmax_context": True}),
+        (3, {"residual_from": 2, "current_query": True, "softmax_context": True}),
+    ],
+)
+def test_departures_from_gnmt_equal_numpy(layers, departures):
+    settings = {f"gnmt.{name}": x for name, x in departures.items()}
+    model, _ = tiny_model("gnmt", **PLAIN | settings | {"layers": layers, "encoder_size": 4})
+    variables = random_weights(model, scale=1.0)
+    expected = reference.gnmt(variables["params"], SOURCE, TOKENS, residual=True, **departures)
+    np.testing.assert_allclose(probabilities(model, variables), expected, rtol=5e-5)
+
+
 @pytest.mark.parametrize(("layers", "decoder_layers"), [(1, 3), (3, 1)])
 def test_the_decoder_has_its_own_depth(layers, decoder_layers):
     settings = PLAIN | {"layers": layers, "decoder_layers": decoder_layers}

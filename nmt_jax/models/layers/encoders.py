@@ -19,10 +19,15 @@ FIRST_RESIDUAL_LAYER = 3
 
 
 def layer_output(
-    depth: int, residual: bool, below: Array, output: Array, delta: ArrayLike | None
+    depth: int,
+    residual: bool,
+    below: Array,
+    output: Array,
+    delta: ArrayLike | None,
+    first: int = FIRST_RESIDUAL_LAYER,
 ) -> Array:
     """x^l = m^l + x^{l-1} from layer 3 of a residual stack (GNMT section 3.1), else just m^l."""
-    return clip(output + below if residual and depth >= FIRST_RESIDUAL_LAYER else output, delta)
+    return clip(output + below if residual and depth >= first else output, delta)
 
 
 class BidirectionalLayer(Layer):
@@ -66,7 +71,8 @@ class Encoder(Layer):
     """A bi-directional layer, with `layers - 1` left-to-right layers above it (GNMT section 3.2).
 
     One layer is the course's encoder, and gives vectors of `2 * size`; more give vectors of
-    `size`. Outputs at padding are zero. The state returned is the top layer's final one.
+    `size`. Outputs at padding are zero. The state returned is the top layer's final one. With
+    `residual_from` 2, layer 2 adds the sum of the two directions below it.
     """
 
     size: int
@@ -74,6 +80,7 @@ class Encoder(Layer):
     layers: int = 1
     residual: bool = True
     cell: type[Cell] = LSTM
+    residual_from: int = FIRST_RESIDUAL_LAYER
 
     @property
     def output_size(self) -> int:
@@ -106,4 +113,5 @@ class Encoder(Layer):
     ) -> tuple[Float[Array, "batch time size"], State]:
         """One of the layers above the first."""
         m, state = self.upper[depth - 2](dropout(x, f"layer_{depth}"), mask=mask)
-        return layer_output(depth, self.residual, x, m, self.delta), state
+        below = jnp.add(*jnp.split(x, 2, axis=-1)) if depth == 2 else x
+        return layer_output(depth, self.residual, below, m, self.delta, self.residual_from), state

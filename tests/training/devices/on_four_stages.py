@@ -46,7 +46,8 @@ def three_updates(strategy, variables):
     [
         # The stages divide neither vocabulary, and one of four has only padding of the target's.
         (
-            {"architecture": "gnmt", "layers": 5, "decoder_layers": 6, "tie_embeddings": False},
+            {"architecture": "gnmt", "layers": 5, "decoder_layers": 6, "tie_embeddings": False}
+            | {"gnmt.residual_from": 2, "gnmt.softmax_context": True},
             [(4, 4, {}), (2, 4, {"pieces": 3})],
             None,
         ),
