@@ -27,6 +27,7 @@ from nmt_jax.models.weights import check_network, expected_weights, parameter_co
 from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
 from nmt_jax.training.devices.usage import check_state_fits
 from nmt_jax.training.loop import Loop, last_step
+from nmt_jax.training.revisions import REVISIONS, as_it_began
 from nmt_jax.training.step import for_training, make_optimizer, make_update
 from nmt_jax.training.storage.checkpoints import Checkpoints
 from nmt_jax.training.storage.record import Progress, Record
@@ -62,7 +63,7 @@ def prepare_loop(
     progress = (
         earlier.record.progress
         if earlier
-        else Progress(horizon, pad_to=pad_to, declared_roles=True)
+        else Progress(horizon, pad_to=pad_to, declared_roles=True, revisions_known=len(REVISIONS))
     )
     record = Record(config, corpus, tokenizers, progress)
     optimizer = make_optimizer(config, model, record.roles())
@@ -147,6 +148,7 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
+    config = as_it_began(config, earlier.config, earlier.progress.revisions_known)
     if earlier.config.train.init_from:
         config = _with_network(config, earlier.config.model, earlier.config.tokenizer)
     config.check_resumes(earlier.config)

@@ -12,7 +12,7 @@ from nmt_jax import Translator, UserError, inference
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
-from nmt_jax.training import loop, train
+from nmt_jax.training import RunConfig, loop, revisions, start, train
 from nmt_jax.training.storage.checkpoints import Checkpoints
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.validation import DevScores
@@ -125,6 +125,26 @@ def test_a_resume_refuses_changes_but_allows_limits(tmp_path):
     assert Bundle.load(workdir).config.decode.length_penalty == 1
     out_of_time = config.update({"train.max_steps": 99, "train.max_minutes": 1e-4})
     assert train(out_of_time, workdir)["steps"] == 8
+
+
+def test_a_run_outlives_a_change_to_its_recipe(tmp_path, monkeypatch, caplog):
+    small = {"model.embed_size": 8, "model.hidden_size": 8, "model.layers": 1, "train.buckets": 1}
+    small |= {"decode.beam_size": 1, "train.score_test": False} | write_corpus(tmp_path)
+    now = RunConfig.from_recipe("gnmt_small").update(small)
+    then = now.update(revisions.REVISIONS[0][1] | small)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(start, "REVISIONS", [])
+        train(then.update({"train.max_steps": 1}), tmp_path / "run")
+    with pytest.raises(UserError, match=r"settings: --model.dropout was 0.05 and is now 0.3\. "):
+        train(now.update({"model.dropout": 0.3}), tmp_path / "run")
+    assert train(now.update({"train.max_steps": 2}), tmp_path / "run")["steps"] == 2
+    assert Bundle.load(tmp_path / "run").config.model == then.model
+    assert "keeps --model.attention_size=128" in caplog.text
+
+    # A run that began after the change had those values from its user.
+    assert revisions.as_it_began(now, then, len(revisions.REVISIONS)) == now
+    longer = now.update({"train.max_steps": 2400})
+    assert revisions.as_it_began(now, longer, 0) == now
 
 
 def test_init_from_takes_the_network_and_tokenizers(toy_workdir, tmp_path):

@@ -27,6 +27,7 @@ class Progress:
         declared_roles: False in a run from before weights had roles.
         owes_score: Whether a signal cut short the dev score that was due at this step.
         stop_reason: Why a callback ended the run, if one did.
+        revisions_known: How many changes the recipes had had when the run began.
     """
 
     horizon: int | None
@@ -41,6 +42,7 @@ class Progress:
     declared_roles: bool = False
     owes_score: bool = False
     stop_reason: str | None = None
+    revisions_known: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
