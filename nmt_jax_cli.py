@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "Train a model, or resume a run.",
     "plan": "Say whether a run will fit, and how long it will take.",
     "translate": "Translate text.",
+    "score": "Give the log-probability of each pair in a corpus.",
     "evaluate": "Score translations, and compare systems.",
     "export": "Write a model on its own, averaged or in 8 bits.",
     "ablate": "Train a grid of settings over seeds, and report on it.",

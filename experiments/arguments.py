@@ -120,8 +120,12 @@ class Arguments:
             for earlier in (name, *self._files.get(name, ())) if value else ():
                 if (lost := named.pop(earlier, None)) and (earlier, lost) != (name, value):
                     both = f"--{earlier}={lost} would be ignored, because --{name}={value}"
-                    if flagfile is None and name.startswith(("data.train_", "data.name")):
-                        raise UserError(f"{both} replaces it. Give one, or join the files.")
+                    if flagfile is None and name.startswith(
+                        ("data.train_", "data.name", "data.mixture")
+                    ):
+                        raise UserError(
+                            f"{both} replaces it. Give one, or list both in a --data.mixture."
+                        )
                     logger.warning("%s replaces it.", both.replace("would be", "is", 1))
             if flagfile is None and name in self._files:
                 named[name] = value

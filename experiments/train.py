@@ -31,8 +31,9 @@ def main(argv: Sequence[str]) -> None:
     warn_of_ignored_defaults(config, (name for name, _ in arguments.changes))
     results = train(config, given.workdir)
     for split in ("dev", "test") if is_leader() else ():
-        for line in describe_scores(results.get(split, {})):
-            print(f"{split}: {line}")
+        for name, scores in results.get(f"{split}_sets", {"": results.get(split, {})}).items():
+            for line in describe_scores(scores):
+                print(f"{split} {name}".strip() + f": {line}")
 
 
 def add_run_flags(arguments: Arguments, workdir_help: str, *, needs_workdir: bool = True) -> None:

@@ -34,7 +34,9 @@ def main(argv: Sequence[str]) -> None:
     add(flags.DEFINE_list, "length_penalties", values, "The values of alpha.")
     add(flags.DEFINE_list, "coverage_penalties", values, "The values of beta.")
     add(flags.DEFINE_bool, "save", False, "Make the best pair the model's own.")
-    arguments.add_settings(DecodeConfig, show_defaults=False, omit=(*_TUNED, "temperature", "seed"))
+    arguments.add_settings(
+        DecodeConfig, show_defaults=False, omit=(*_TUNED, "temperature", "seed", "top_k", "top_p")
+    )
     given = arguments.parse(argv)
     if given.save and len(given.model_dir) > 1:
         raise UserError("--save needs one model: an ensemble has no folder of its own.")

@@ -6,9 +6,9 @@ from nmt_jax.config import Settings, setting
 from nmt_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from nmt_jax.translator import Probe, Translation, Translator
+    from nmt_jax.translator import PairScore, Probe, Translation, Translator
 
-__all__ = ["Probe", "Settings", "Translation", "Translator", "UserError", "setting"]
+__all__ = ["PairScore", "Probe", "Settings", "Translation", "Translator", "UserError", "setting"]
 
 
 def __getattr__(name: str) -> Any:

@@ -63,6 +63,7 @@ class Inference:
             static["shrinking"] = config.shrinking
         else:
             traced, static = {"temperature": config.temperature}, {"samples": nbest}
+            traced |= {x: value for x in ("top_k", "top_p") if (value := getattr(config, x))}
 
         hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
         batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
@@ -102,6 +103,13 @@ class Inference:
         self, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
     ) -> np.ndarray:
         """log P(target | source), EOS included, for each pair."""
+        values = self.score_tokens(sources, targets, config)
+        return np.array([x.sum(dtype=np.float64) for x in values])
+
+    def score_tokens(
+        self, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
+    ) -> list[np.ndarray]:
+        """The log-probability of each token of each target, and of its EOS."""
 
         def run(members: list[int], rows: int, width: int) -> Array:
             sides = [sources[i] for i in members], [targets[i] for i in members]
@@ -114,10 +122,10 @@ class Inference:
             return self._rows_that_fit(width * self._numbers_a_step(width))
 
         lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
-        scores = np.zeros(len(sources))
+        scores: dict[int, np.ndarray] = {}
         for members, found in self._in_batches(run, lengths, config.batch_size, most_rows):
-            scores[members] = found[: len(members)]
-        return scores
+            scores |= {i: found[row, : len(targets[i]) + 1] for row, i in enumerate(members)}
+        return [scores[i] for i in range(len(sources))]
 
     def _numbers_a_step(self, width: int) -> int:
         """For one hypothesis: its logits, and the hidden layer of its attention."""
@@ -278,14 +286,14 @@ def _score(
     batch: Batch,
     models: tuple[Model, ...],
     mesh: Mesh | None = None,
-) -> Float[Array, " batch"]:
+) -> Float[Array, "batch time"]:
     def score_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:
         members = []
         for model, weights in zip(models, variables, strict=True):
             bound = model.bind(weights)
             features = bound(batch.source, batch.source != PAD, batch.target_input)
             members.append(-bound.token_losses(features, batch.target)[1])
-        return jnp.sum(jnp.where(batch.target != PAD, log_mean_probability(members), 0), axis=-1)
+        return log_mean_probability(members)
 
     with float32_products(models[0].dtype):
         return _by_rows(score_rows, mesh)(variables, batch)

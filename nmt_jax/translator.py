@@ -12,7 +12,7 @@ import numpy as np
 
 from nmt_jax.buckets import BucketPath
 from nmt_jax.bundle import Bundle
-from nmt_jax.data.corpus import check_aligned
+from nmt_jax.data.corpus import check_aligned, chunks
 from nmt_jax.data.text import MAX_CHARACTERS, clean_line
 from nmt_jax.data.tokenizers.base import EOS, MAX_TOKENS, SPECIAL_PIECES, UNK
 from nmt_jax.decoding import DecodeConfig, Hypotheses
@@ -25,6 +25,7 @@ from nmt_jax.probing import Probe, probe_arrays
 logger = logging.getLogger(__name__)
 
 _WINDOW = 4096  # The lines that are sorted by length together.
+SCORING_SETTINGS = "target_language", "tag", "precision", "batch_size"  # The others are a search's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,20 @@ class Translation:
     pieces: list[str]
     source_pieces: list[str]
     attention: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class PairScore:
+    """How likely a model finds one translation. An over-long pair gets -inf and no token values.
+
+    Attributes:
+        log_prob: log P(target | source), in nats: the sum of `token_log_probs`.
+        pieces: The target's tokens, with the final `</s>`.
+    """
+
+    log_prob: float
+    pieces: list[str]
+    token_log_probs: list[float]
 
 
 class Translator:
@@ -71,7 +86,7 @@ class Translator:
         self._inference = Inference(
             [member.model for member in self.bundles],
             [member.variables for member in self.bundles],
-            ours.target.never_output,
+            (*ours.target.never_output, *ours.target._reserved.values()),
         )
 
     @classmethod
@@ -81,6 +96,11 @@ class Translator:
             [model_dir] if isinstance(model_dir, str | os.PathLike | BucketPath) else model_dir
         )
         return cls(*map(Bundle.load, [*folders, *others]))
+
+    @property
+    def target_languages(self) -> list[str]:
+        """What `target_language` may be. It is empty for a model that was trained without any."""
+        return self.tokenizers.target_languages
 
     def translate(self, sources: Iterable[str], **search: Any) -> list[str]:
         """The best translation of each source. A blank line gives a blank line."""
@@ -110,40 +130,107 @@ class Translator:
         if not 1 <= nbest <= most:
             limit = f"the beam size, {most}" if config.temperature is None else most
             raise UserError(f"nbest must be between 1 and {limit}, not {nbest}.")
+        cuts = any(getattr(config, name) for name in search.keys() & {"top_k", "top_p"})
+        if cuts and not (config.temperature or "temperature" in search):
+            raise UserError("top_k and top_p cut what is sampled. Give a temperature, such as 1.")
+        self._prefix(config)  # A missing language is refused before any line is read.
         numbered = enumerate(_clean(sources), start=1)
         windows = iter(lambda: dict(itertools.islice(numbered, window)), {})
         return (x for lines in windows for x in self._search(lines, config, nbest, attention))
 
     def score(
-        self, sources: Iterable[str], targets: Iterable[str], *, precision: str | None = None
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        precision: str | None = None,
+        target_language: str | None = None,
+        tag: str | None = None,
     ) -> list[float]:
         """log P(target | source) of each pair, in nats, with the end of the sentence.
 
         `precision` is "float32" or "bfloat16", in place of the model's own setting.
         """
-        config = self.bundles[0].config.decode.update({"precision": precision} if precision else {})
-        return self._inference.score(*self._encode_pairs(sources, targets), config).tolist()
+        config = self._config(precision=precision, target_language=target_language, tag=tag)
+        return self._inference.score(*self._encode_pairs(sources, targets, config), config).tolist()
 
-    def probe(self, sources: Iterable[str], targets: Iterable[str] | None = None) -> list[Probe]:
+    def stream_scores(
+        self, pairs: Iterable[tuple[str, str]], *, window: int = _WINDOW, **settings: Any
+    ) -> Iterator[PairScore]:
+        """`score` for any number of pairs, with each token's value. It takes `batch_size` too."""
+        for name in settings.keys() - {*SCORING_SETTINGS}:
+            raise UserError(f"Scoring takes {', '.join(SCORING_SETTINGS)}, and no {name}.")
+        config = self._config(**settings)
+        self._prefix(config)
+        return (x for some in chunks(pairs, window) for x in self._score_pairs(some, config))
+
+    def probe(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str] | None = None,
+        *,
+        target_language: str | None = None,
+        tag: str | None = None,
+    ) -> list[Probe]:
         """What one model computes for each pair. Without `targets`, for its own translations."""
         if len(self.bundles) > 1:
             raise UserError("An ensemble has no states of its own. Probe each member.")
         sources = list(_clean(sources))
-        targets = list(_clean(self.translate(sources) if targets is None else targets))
+        config = self._config(target_language=target_language, tag=tag)
+        if targets is None:
+            targets = self.translate(sources, **config.flatten())
+        targets = list(_clean(targets))
         bundle, probes = self.bundles[0], []
         bundle = (
             bundle.dequantized() if bundle.config.int8 else bundle
         )  # Integers have no gradient.
-        variables, sides = jax.device_put(bundle.variables), self.tokenizers
+        variables = jax.device_put(bundle.variables)
         for source, target, *ids in zip(
-            sources, targets, *self._encode_pairs(sources, targets), strict=True
+            sources, targets, *self._encode_pairs(sources, targets, config), strict=True
         ):
-            pieces = sides.source.split(source), [*sides.target.split(target), SPECIAL_PIECES[EOS]]
+            pieces = self._source_pieces(source, config), self._target_pieces(target)
             probes.append(Probe(*pieces, **probe_arrays(bundle.model, variables, *ids)))
         return probes
 
-    def _encode_pairs(self, sources: Iterable[str], targets: Iterable[str]) -> tuple[Any, Any]:
-        source_ids = [self.tokenizers.source.encode(line) for line in _clean(sources)]
+    def _config(self, **given: Any) -> DecodeConfig:
+        return self.bundles[0].config.decode.update(
+            {x: given[x] for x in given if given[x] is not None}
+        )
+
+    def _prefix(self, config: DecodeConfig) -> list[int]:
+        return self.tokenizers.prefix(config.target_language, config.tag)
+
+    def _source_pieces(self, line: str, config: DecodeConfig) -> list[str]:
+        return self.tokenizers.source.pieces(self._prefix(config)) + self.tokenizers.source.split(
+            line
+        )
+
+    def _target_pieces(self, line: str) -> list[str]:
+        return [*self.tokenizers.target.split(line), SPECIAL_PIECES[EOS]]
+
+    def _score_pairs(
+        self, pairs: list[tuple[str, str]], config: DecodeConfig
+    ) -> Iterator[PairScore]:
+        if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
+            raise UserError("Give pairs of a source and a target, such as zip(sources, targets).")
+        lines, prefix = (
+            [list(_clean(side)) for side in zip(*pairs, strict=True)],
+            self._prefix(config),
+        )
+        sources = [prefix + ids for ids in self.tokenizers.source.encode_many(lines[0])]
+        targets = self.tokenizers.target.encode_many(lines[1])
+        fits = [max(map(len, pair)) <= MAX_TOKENS for pair in zip(sources, targets, strict=True)]
+        kept = (list(itertools.compress(side, fits)) for side in (sources, targets))
+        found = iter(self._inference.score_tokens(next(kept), next(kept), config))
+        for target, is_scored in zip(lines[1], fits, strict=True):
+            values = next(found).tolist() if is_scored else []
+            yield PairScore(sum(values) if values else -np.inf, self._target_pieces(target), values)
+
+    def _encode_pairs(
+        self, sources: Iterable[str], targets: Iterable[str], config: DecodeConfig
+    ) -> tuple[Any, Any]:
+        prefix = self._prefix(config)
+        source_ids = [prefix + self.tokenizers.source.encode(line) for line in _clean(sources)]
         target_ids = [self.tokenizers.target.encode(line) for line in _clean(targets)]
         check_aligned("sources", source_ids, "targets", target_ids)
         for side, sentences in (("Source", source_ids), ("Target", target_ids)):
@@ -159,12 +246,13 @@ class Translator:
     ) -> list[list[Translation]]:
         results = {number: [Translation("", 0.0, 0.0, True, [], [])] for number in lines}
         numbers = [number for number, line in lines.items() if line.strip()]
-        sources = [self._encode(number, lines[number]) for number in numbers]
+        prefix = self._prefix(config)
+        sources = [self._encode(number, lines[number], prefix) for number in numbers]
         sampling = config.temperature is not None
         # Different tokens can spell the same text, so an n-best list is drawn from the whole beam.
         wanted = nbest if sampling or nbest == 1 else config.beam_size
         for i, hypotheses in self._inference.search(sources, numbers, config, wanted, attention):
-            pieces = self.tokenizers.source.split(lines[numbers[i]])[:MAX_TOKENS]
+            pieces = self._source_pieces(lines[numbers[i]], config)[:MAX_TOKENS]
             slots = np.flatnonzero(np.isfinite(hypotheses.scores)).tolist()
             found = [self._translation(hypotheses, slot, pieces, config) for slot in slots]
             if not found:
@@ -175,8 +263,8 @@ class Translator:
             results[numbers[i]] = found if sampling else _distinct(found)[:nbest]
         return list(results.values())
 
-    def _encode(self, number: int, line: str) -> list[int]:
-        ids = self.tokenizers.source.encode(line)
+    def _encode(self, number: int, line: str, prefix: list[int]) -> list[int]:
+        ids = [*prefix, *self.tokenizers.source.encode(line)]
         if len(ids) > MAX_TOKENS:
             logger.warning(
                 "Line %d has %d tokens. Only the first %d are translated.",
@@ -194,7 +282,8 @@ class Translator:
         pieces = tokenizer.pieces(ids)
         if tokenizer.copies_unknowns and found.focus is not None:
             for time in np.flatnonzero(np.equal(ids, UNK)):
-                pieces[time] = source[found.focus[slot, time]]
+                # A reserved token is never copied: the first word stands in for it.
+                pieces[time] = source[max(int(found.focus[slot, time]), len(self._prefix(config)))]
         attention = None
         if found.attention is not None:
             attention = np.array(found.attention[slot, :length, : len(source)])

@@ -13,7 +13,7 @@ _BOOKKEEPING = (
     "train.checkpoint_every train.keep_checkpoints train.log_every train.score_test "
     "train.profile_from train.profile_steps"
 )
-_OF_THE_RUN = "model.dropout", "model.clipping", "tokenizer.dropout"  # Not of its starting model.
+_OF_THE_RUN = "model.dropout", "model.clipping", "tokenizer.dropout", "tokenizer.new_tokens"
 
 
 def effective_settings(config: RunConfig) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _idle(config: RunConfig) -> Iterator[tuple[str, str]]:
     if decode.temperature is not None:
         yield f"{ranking} decode.beam_size", "the output is sampled"
     else:
-        yield "decode.seed", "the output is not sampled"
+        yield "decode.seed decode.top_k decode.top_p", "the output is not sampled"
         if decode.beam_size == 1:
             yield ranking, "a beam of 1 ranks nothing"
     if decode.max_length:

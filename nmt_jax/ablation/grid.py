@@ -11,12 +11,13 @@ from nmt_jax.ablation.effects import effective_settings, idle_settings
 from nmt_jax.config import as_text, describe
 from nmt_jax.data import DataConfig, load_splits
 from nmt_jax.data.corpus import Corpus, Splits
+from nmt_jax.data.mixture import Part, parts_of
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.decoding.config import as_output
 from nmt_jax.errors import UserError
 from nmt_jax.models.weights import check_network
 from nmt_jax.training import RunConfig
-from nmt_jax.training.start import corpus_digests
+from nmt_jax.training.batches import corpus_digests
 
 Arm = RunConfig | Mapping[str, Any]
 """A whole run, or the settings that it changes in the study's."""
@@ -51,8 +52,11 @@ class Cell:
     def label(self) -> str:
         return label_of(self.values)
 
-    def references(self, split: str) -> list[str]:
-        return as_output((pair.target for pair in getattr(self.splits, split)), self.decode)
+    def sets(self, split: str) -> Sequence[Part]:
+        return parts_of(getattr(self.splits, split))
+
+    def references(self, split: str, index: int = 0) -> list[str]:
+        return as_output((pair.target for pair in self.sets(split)[index].pairs), self.decode)
 
 
 def label_of(values: Mapping[str, str]) -> str:

@@ -10,13 +10,14 @@ from typing import Any
 
 from nmt_jax.ablation.grid import Cell
 from nmt_jax.bundle import Bundle
+from nmt_jax.data.mixture import Part
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import write_lines
 from nmt_jax.models.weights import parameter_count
 from nmt_jax.training.storage.history import read_metrics
 from nmt_jax.training.storage.workdir import Workdir
-from nmt_jax.training.validation import mean_nll, perplexity
+from nmt_jax.training.validation import for_set, mean_nll, perplexity
 from nmt_jax.translator import Translator
 
 logger = logging.getLogger(__name__)
@@ -37,14 +38,15 @@ class Outcome:
     metrics: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
-def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
+def outcome_of(cell: Cell, seed: int, run: Workdir, split: str, index: int = 0) -> Outcome:
+    """`index` chooses among a mixture's sets."""
     if not (results := run.read_results()):
         if run.failure.exists():
             return Outcome(seed, run, "failed", " ".join(read_lines(run.failure)))
         return Outcome(seed, run, "unfinished")
     try:
         bundle = Bundle.load(run.model)
-        scored = _score(cell, bundle, run, split)
+        scored = _score(cell, bundle, run, split, cell.sets(split)[index])
     except UserError as error:
         return Outcome(seed, run, "failed", str(error))
 
@@ -63,21 +65,27 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str) -> Outcome:
     return Outcome(seed, run, status, reason, scored["hypotheses"], figures, metrics)
 
 
-def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str) -> dict[str, Any]:
+def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str, part: Part) -> dict[str, Any]:
     """Kept beside the run, not in it, so that a finished workdir never changes."""
-    pairs = getattr(cell.splits, split)
-    key = json.dumps([cell.search, pairs, run.results.read_bytes().decode()]).encode()
+    pairs = part.pairs
+    key = json.dumps(
+        [cell.search | part.scoring, pairs, run.results.read_bytes().decode()]
+    ).encode()
     name = f"{run.path.name}.{split}.{hashlib.sha256(key).hexdigest()[:12]}.json"
     path, hypotheses = run.path.with_name(name), []
     with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged one is made again.
         return json.loads(path.read_bytes())
     if split == "dev" and cell.decode == bundle.config.decode:
         with contextlib.suppress(UserError):
-            hypotheses = read_lines(run.text("dev", "hypothesis"))
+            name = f"dev.{part.label}".strip(".")
+            if read_lines(run.text(name, "source")) == [pair.source for pair in pairs]:
+                hypotheses = read_lines(run.text(name, "hypothesis"))
+    config = dataclasses.replace(bundle.config, decode=cell.decode)
+    bundle = for_set(dataclasses.replace(bundle, config=config), part)
     if len(hypotheses) != len(pairs):
         logger.info("Translating %s for %s, %s.", split, cell.label, run.path.name)
         sources = [pair.source for pair in pairs]
-        hypotheses = Translator(bundle).translate(sources, **cell.decode.flatten())
+        hypotheses = Translator(bundle).translate(sources)
     scored = {"perplexity": perplexity(mean_nll(bundle, pairs)), "hypotheses": hypotheses}
     write_lines(path, [json.dumps({"search": cell.search} | scored, indent=1)])
     return scored

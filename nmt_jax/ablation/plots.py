@@ -30,14 +30,19 @@ def draw_plots(
         style = {"color": f"C{i % columns}", "linestyle": _LINES[i // columns % len(_LINES)]}
         series.setdefault(runs[0].run.path, (label_of(values[i]), style, runs))
     _learning_curves(list(series.values()), folder / "learning_curves.png")
+    names = (x for runs in outcomes for run in runs for line in run.metrics for x in line)
+    for name in {x.removeprefix("dev_bleu/") for x in names if x.startswith("dev_bleu/")}:
+        _learning_curves(list(series.values()), folder / f"learning_curves.{name}.png", f"/{name}")
     _gradient_norms(list(series.values()), folder / "gradient_norms.png")
     _scores(report, last, folder / "scores.png")
 
 
-def _learning_curves(series: Series, path: Location) -> None:
+def _learning_curves(series: Series, path: Location, own: str = "") -> None:
     figure = new_figure(13, 3.8 + 0.1 * len(series))
     panels = figure.subplots(1, 3, sharex=True)
-    for axes, name in zip(panels, ("train_perplexity", "dev_perplexity", "dev_bleu"), strict=True):
+    for axes, name in zip(
+        panels, ("train_perplexity", f"dev_perplexity{own}", f"dev_bleu{own}"), strict=True
+    ):
         for label, style, runs in series:
             points = [(x["step"], x[name]) for run in runs for x in run.metrics if name in x]
             _band(axes, points, label=label, marker="." if name.startswith("dev") else "", **style)

@@ -21,11 +21,15 @@ def make_report(
     pairs: Sequence[int],
     split: str,
     notes: Sequence[str],
+    index: int = 0,
 ) -> dict[str, Any]:
     """Each cell is compared with the baseline. In a grid, also with its `matched` cell: the one
     that differs from it only by having the baseline's value of the first varied setting."""
-    references = cells[0].references(split)
-    tokenizer = cells[0].config.evaluation.bleu_tokenizer
+    references = cells[0].references(split, index)
+    tokenizer = (
+        cells[0].sets(split)[index].entry.bleu_tokenizer
+        or cells[0].config.evaluation.bleu_tokenizer
+    )
     scores = [
         {metric: _resampled(runs, references, metric, tokenizer) for metric in SCORES}
         for runs in outcomes
@@ -61,6 +65,14 @@ def make_report(
         "cells": rows,
         "notes": [*notes, *_warnings(cells, outcomes)],
     }
+
+
+def add_set(report: dict[str, Any], name: str, own: dict[str, Any]) -> None:
+    """Gives `report` what differs in `own`, the report on one of a mixture's sets."""
+    report.setdefault("sets", {})[name] = {x: own[x] for x in ("sentences", "signature")}
+    for cell, theirs in zip(report["cells"], own["cells"], strict=True):
+        kept = {x: theirs[x] for x in ("perplexity", *SCORES, "difference", "matched")}
+        cell.setdefault("sets", {})[name] = kept
 
 
 def _resampled(

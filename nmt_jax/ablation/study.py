@@ -14,25 +14,25 @@ import jax
 
 from nmt_jax.ablation.effects import effective_settings
 from nmt_jax.ablation.grid import Arm, Cell, idle_flags, make_cells
-from nmt_jax.ablation.outcomes import outcome_of
+from nmt_jax.ablation.outcomes import Outcome, outcome_of
 from nmt_jax.ablation.plots import draw_plots
-from nmt_jax.ablation.report import make_report
+from nmt_jax.ablation.report import add_set, make_report
 from nmt_jax.ablation.tables import write_tables
 from nmt_jax.buckets import Location
 from nmt_jax.bundle import BundleConfig, model_for
 from nmt_jax.config import as_text, describe
-from nmt_jax.data.cache import Cache
-from nmt_jax.data.encoding import encode_corpus
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, contents, locate, new_folder, write_lines
 from nmt_jax.locks import exclusive
 from nmt_jax.registry import user_modules
 from nmt_jax.training import RunConfig, train
+from nmt_jax.training.batches import encode_parts
 from nmt_jax.training.config import TrainConfig
 from nmt_jax.training.start import first_start
 from nmt_jax.training.step import make_optimizer
 from nmt_jax.training.storage.workdir import LOG_SUFFIXES, Workdir
+from nmt_jax.training.vocabulary import check_marks
 
 logger = logging.getLogger(__name__)
 
@@ -109,21 +109,30 @@ class Study:
     def report(self, *, split: str = "dev") -> dict[str, Any]:
         """Scores the finished runs, writes tables and plots, and returns `report.json`."""
         self._check_references(split)
-        outcomes = [
-            [outcome_of(cell, seed, _run(folder, seed), split) for seed in self._seeds]
-            for cell, folder in zip(self._cells, self._folders, strict=True)
-        ]
-        report = make_report(self._cells, outcomes, self._pairs, split, self._notes)
+        outcomes, report = self._report_on(split, 0)
+        if len(sets := self._cells[0].sets(split)) > 1:
+            for index, part in enumerate(sets):
+                add_set(report, part.label, self._report_on(split, index)[1] if index else report)
         folder = self._path / "test" if split == "test" else self._path
         folder.mkdir(exist_ok=True)
         write_tables(report, folder)
         draw_plots(report, outcomes, folder)
         return report
 
+    def _report_on(self, split: str, index: int) -> tuple[list[list[Outcome]], dict[str, Any]]:
+        outcomes = [
+            [outcome_of(cell, seed, _run(folder, seed), split, index) for seed in self._seeds]
+            for cell, folder in zip(self._cells, self._folders, strict=True)
+        ]
+        return outcomes, make_report(self._cells, outcomes, self._pairs, split, self._notes, index)
+
     def _check_references(self, split: str) -> None:
         if split not in ("dev", "test"):
             raise UserError(f"The split must be dev or test, not {split!r}.")
-        first, *others = (cell.references(split) for cell in self._cells)
+        first, *others = (
+            [cell.references(split, i) for i in range(len(cell.sets(split)))]
+            for cell in self._cells
+        )
         if any(references != first for references in others):
             raise UserError(
                 f"The cells have different {split} references, so their scores cannot be compared. "
@@ -132,7 +141,6 @@ class Study:
 
     def _prepare(self, cell: Cell) -> tuple[int, str]:
         """The number of its training pairs, and their digest."""
-        data = cell.config.data
         try:
             config, tokenizers, _ = first_start(
                 cell.config, cell.splits, Workdir(self._path / "runs")
@@ -140,12 +148,11 @@ class Study:
             make_optimizer(
                 config, model_for(config.model, tokenizers), None
             )  # Checks --train.freeze.
-            kept = encode_corpus(
-                cell.splits.train, tokenizers, data.max_length, Cache(data.cache_dir)
-            )
+            check_marks(dataclasses.replace(config, decode=cell.decode), cell.splits, tokenizers)
+            kept = encode_parts(config, cell.splits.train, tokenizers)
         except UserError as error:
             raise UserError(f"In the cell {cell.label}: {error}") from None
-        return len(kept.sources.lengths), kept.digest
+        return sum(len(x.sources.lengths) for x in kept), " ".join(x.digest for x in kept)
 
     def _claim_folders(self) -> list[Location]:
         """Runs are found by what was trained, so a grid can grow or change its order."""

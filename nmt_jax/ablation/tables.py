@@ -73,6 +73,8 @@ def as_csv(report: Report) -> str:
             for score in SCORES:
                 found = (cell[kind] or {}).get(score) or {}
                 row |= {f"{score}_{kind}_{x}": found.get(x) for x in ("value", "low", "high", "p")}
+        for name, own in cell.get("sets", {}).items():
+            row |= {f"{x}_{part}/{name}": y for x in SCORES for part, y in own[x].items()}
         rows.append(row | {"training_pairs": cell["training_pairs"]})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
@@ -101,6 +103,8 @@ def _rows(report: Report) -> list[list[str]]:
         *_COLUMNS.values(),
     ]
     rows = [[*header, *(titles[kind] for kind in _comparisons(report))]]
+    others = list(report.get("sets", ()))[1:]
+    rows[0] += [f"{title}, {name}" for name in others for title in ("BLEU", "Δ BLEU")]
     for cell in report["cells"]:
         statuses = [run["status"] for run in cell["runs"]]
         troubles = [f"{statuses.count(x)} {x}" for x in sorted(set(statuses) - {"finished"})]
@@ -111,7 +115,10 @@ def _rows(report: Report) -> list[list[str]]:
         row += [f"{cell['training_pairs']:,}", _spread(minutes, ".1f")]
         row += [_spread(cell["tokens_per_second"], ",.0f")]
         row += [_spread(cell[name], ".2f") for name in _COLUMNS]
-        rows.append(row + [_interval((cell[x] or {}).get("bleu")) for x in _comparisons(report)])
+        row += [_interval((cell[x] or {}).get("bleu")) for x in _comparisons(report)]
+        for own in (cell["sets"][name] for name in others):
+            row += [_spread(own["bleu"], ".2f"), _interval((own["difference"] or {}).get("bleu"))]
+        rows.append(row)
     return rows
 
 
@@ -130,9 +137,10 @@ def _interval(difference: dict[str, Any] | None) -> str:
 def _caption(report: Report) -> list[str]:
     name, value = next(iter(report["cells"][0]["values"].items()))
     matched = f" Matched is from the row that differs only by {name}={value}."
+    first = "".join(f" of {name}" for name in list(report.get("sets", ()))[:1])
     return [
-        f"On the {report['sentences']:,} {report['split']} sentences: mean ± standard deviation "
-        f"over seeds. Pairs and speed are of training, and minutes of a whole run. "
+        f"On the {report['sentences']:,} {report['split']} sentences{first}: mean ± standard "
+        f"deviation over seeds. Pairs and speed are of training, and minutes of a whole run. "
         f"sacreBLEU {report['signature']}.",
         "Δ is from the first row, with a 95% interval over seeds and sentences."
         + (matched if "matched" in _comparisons(report) else ""),

@@ -1,6 +1,6 @@
 """Batches in a bounded number of shapes, in an order that follows from a seed and an epoch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,8 @@ class Batches:
     A batch holds `sentences` pairs, or else as many as fit in `tokens`, but at least one. With
     `group_by_length` false, which needs `sentences`, each batch is a uniform sample. Widths are
     multiples of `multiple`, and so are the most rows that fit in `tokens`. With `dropout`, widths
-    leave room for the pieces that it usually adds.
+    leave room for the pieces that it usually adds. With a `sampler`, an epoch has the pairs that
+    it draws, and `passes` says how often that goes through each corpus.
     """
 
     def __init__(
@@ -83,21 +84,27 @@ class Batches:
         multiple: int = 1,
         seed: int = 0,
         dropout: PieceDropout | None = None,
+        sampler: Callable[[np.ndarray, int], np.ndarray] | None = None,
+        passes: Mapping[str, float] | None = None,
     ) -> None:
+        self._drawn, self.passes = sampler or (lambda indices, epoch: indices), passes or {}
         self._sources, self._targets, self._seed = sources, targets, seed
         self.sides, self._dropout = (sources, targets), dropout
         self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
         lengths = [dropout.usual_lengths(x) if dropout else x.lengths for x in self.sides]
         self._lengths = np.stack([lengths[0], lengths[1] + 1], axis=1)
-        self.tokens = self._lengths.sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.
-        self.pairs, self._multiple = len(self._lengths), multiple
+        first = sampler(np.arange(len(self._lengths)), 0) if sampler else slice(None)
+        self.tokens = self._lengths[first].sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.
+        self.pairs, self._multiple = len(self._lengths[first]), multiple
         self._lengths += -self._lengths % multiple
         if group_by_length:
-            self._shapes = choose_shapes(self._lengths, shapes)
+            usual = self._lengths[first]
         else:
-            groups = self._uniform_groups(np.random.default_rng(0))
-            longest = np.array([self._lengths[group].max(axis=0) for group in groups])
-            self._shapes = choose_shapes(longest, shapes)
+            groups = self._uniform_groups(np.random.default_rng(0), 0)
+            usual = np.array([self._lengths[group].max(axis=0) for group in groups])
+        if sampler:  # A later epoch may draw a longer pair.
+            usual = np.vstack([usual, self._lengths.max(axis=0)])
+        self._shapes = choose_shapes(usual, shapes)
         self._epoch, self._plan = 0, self._make_plan(0)
 
     def __len__(self) -> int:
@@ -129,7 +136,7 @@ class Batches:
     def _make_plan(self, epoch: int) -> list[tuple[np.ndarray, int, Any]]:
         rng, plan = np.random.default_rng([self._seed, epoch]), []
         if not self._grouped:
-            groups = self._uniform_groups(rng)
+            groups = self._uniform_groups(rng, epoch)
             fitting = self._smallest_shape(np.array([self._lengths[g].max(axis=0) for g in groups]))
             return [
                 (g, len(groups[0]), self._shapes[i]) for g, i in zip(groups, fitting, strict=True)
@@ -137,7 +144,7 @@ class Batches:
         buckets = self._smallest_shape(self._lengths)
         for bucket in np.unique(buckets):
             members, widths = (
-                rng.permutation(np.flatnonzero(buckets == bucket)),
+                rng.permutation(self._drawn(np.flatnonzero(buckets == bucket), epoch)),
                 self._shapes[bucket],
             )
             room = max(1, self._tokens // widths.sum())
@@ -147,9 +154,9 @@ class Batches:
             plan += [(group, len(groups[0]), widths) for group in groups]
         return [plan[i] for i in rng.permutation(len(plan))]
 
-    def _uniform_groups(self, rng: np.random.Generator) -> list[np.ndarray]:
+    def _uniform_groups(self, rng: np.random.Generator, epoch: int) -> list[np.ndarray]:
         assert self._sentences is not None
-        order = rng.permutation(len(self._lengths))
+        order = rng.permutation(self._drawn(np.arange(len(self._lengths)), epoch))
         return np.split(order, range(self._sentences, len(order), self._sentences))
 
     def _smallest_shape(self, lengths: Lengths) -> np.ndarray:

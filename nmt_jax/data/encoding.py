@@ -20,6 +20,7 @@ from nmt_jax.errors import UserError
 logger = logging.getLogger(__name__)
 
 _SIDES = "source", "target"
+_NOT_LEARNT_FROM = "dropout", "new_tokens"
 
 
 class Sentences:
@@ -56,7 +57,7 @@ def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> T
         for name, content in Tokenizers.train(corpus, config).to_files().items():
             (folder / name).write_bytes(content)
 
-    learnt_from = {name: x for name, x in config.flatten().items() if name != "dropout"}
+    learnt_from = {name: x for name, x in config.flatten().items() if name not in _NOT_LEARNT_FROM}
     folder = cache.entry("tokenizer", [corpus.digest, learnt_from], build)
     files = {name: (folder / name).read_bytes() for name in Tokenizers.file_names(config.kind)}
     return Tokenizers.from_files(config.kind, files)

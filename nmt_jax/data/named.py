@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from nmt_jax.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-DataSet = Callable[[Any], Iterable[Iterable[tuple[str, str]]]]
-"""From a `DataConfig` to the training, dev and test pairs."""
+DataSet = Callable[[Any], Iterable[Iterable[tuple[str, str]]] | Mapping[str, Any]]
+"""From a `DataConfig` to the training, dev and test pairs, or to the description of a mixture."""
 
-DATA_SETS: Registry[DataSet] = Registry("data set", yielding=("iwslt15-en-vi", "iwslt15-vi-en"))
+DATA_SETS: Registry[DataSet] = Registry(
+    "data set", yielding=("iwslt15-en-vi", "iwslt15-vi-en", "multi30k-multilingual")
+)
 register_data_set = DATA_SETS.register
 
 _TATOEBA_URL = "https://storage.googleapis.com/download.tensorflow.org/data/spa-eng.zip"
@@ -34,6 +36,7 @@ _MULTI30K_URL = (
     "https://raw.githubusercontent.com/multi30k/dataset/"
     "a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1/raw/"
 )
+_MULTI30K_SPLITS = {"train": "train", "dev": "val", "test": "test_2016_flickr"}
 _MULTI30K_SHA256 = {
     "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
     "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
@@ -41,6 +44,12 @@ _MULTI30K_SHA256 = {
     "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
     "test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
     "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "train.fr.gz": "622e75069e9f4c577425c4f277116ce66e63a2401c0a2312d90073cb12379a3c",
+    "train.cs.gz": "a65adb8b32e3bc664f21ecba7a6e7f6950fd1f405e135f7c312faabdb6255077",
+    "val.fr.gz": "ca3106f1a72390591d25f6c45cb4cd39dec4cd3f123e099748a3ce5256c160e9",
+    "val.cs.gz": "b63226e05c4bd5dd6a42897d74b86a1b9d2c31498252c572b1ea7f7996927fcc",
+    "test_2016_flickr.fr.gz": "6d326e188d259fb1d04ac19eae3af956559b3a0b93d7635e56c90987c40c8b90",
+    "test_2016_flickr.cs.gz": "200a4a74cc9560f051924abb9803be008d1908d77f747e9141aeb86dfd2797f1",
 }
 
 _IWSLT15_URL = "https://nlp.stanford.edu/projects/nmt/data/iwslt15.en-vi/"
@@ -104,15 +113,36 @@ def _tatoeba_sample(config: Any) -> Splits[list[Pair]]:
     return Splits([train[i] for i in sorted(chosen)], dev, test)
 
 
+def _multi30k_file(split: str, language: str) -> Path:
+    name = f"{_MULTI30K_SPLITS[split]}.{language}.gz"
+    folder = "multi30k-de-en" if language in ("de", "en") else "multi30k-fr-cs"
+    path = _fetch(folder, _MULTI30K_URL + name)
+    if hashlib.sha256(path.read_bytes()).hexdigest() != _MULTI30K_SHA256[name]:
+        raise UserError(f"{path} is damaged. Delete it to download it again.")
+    return path
+
+
+def _multi30k_pairs(split: str, source: str, target: str) -> list[Pair]:
+    return read_pairs(_multi30k_file(split, source), _multi30k_file(split, target))
+
+
 @register_data_set("multi30k-de-en")
 def _multi30k(config: Any) -> Splits[list[Pair]]:
     """Elliott, Frank, Sima'an and Specia 2016. For non-commercial research and education."""
-    paths = [_fetch("multi30k-de-en", _MULTI30K_URL + name) for name in _MULTI30K_SHA256]
-    for path in paths:
-        if hashlib.sha256(path.read_bytes()).hexdigest() != _MULTI30K_SHA256[path.name]:
-            raise UserError(f"{path} is damaged. Delete it to download it again.")
-    train, dev, test = map(read_pairs, paths[::2], paths[1::2])
-    return Splits(train, dev, test)
+    return Splits._make(_multi30k_pairs(split, "de", "en") for split in Splits._fields)
+
+
+@register_data_set("multi30k-multilingual")
+def _multi30k_multilingual(config: Any) -> dict[str, Any]:
+    """Between English and each of German, French and Czech. German to French is only scored."""
+
+    def entry(split: str, direction: str) -> dict[str, Any]:
+        source, target = direction.split("-")
+        return {"pairs": _multi30k_pairs(split, source, target), "target_language": target}
+
+    trained = ["de-en", "en-de", "fr-en", "en-fr", "cs-en", "en-cs"]
+    sets = {split: {x: entry(split, x) for x in [*trained, "de-fr"]} for split in ("dev", "test")}
+    return {"train": [entry("train", x) | {"label": x} for x in trained], **sets}
 
 
 @register_data_set("iwslt15-en-vi")

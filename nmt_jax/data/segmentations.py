@@ -12,7 +12,7 @@ import numpy as np
 from nmt_jax.data.encoding import Sentences
 from nmt_jax.data.tokenizers.base import MAX_TOKENS, Tokenizer
 
-_TRIED_IDS = 2**16  # To measure how much longer text becomes.
+_TRIED = 4096  # Sentences that show how much longer text becomes.
 
 
 class PieceDropout:
@@ -26,7 +26,8 @@ class PieceDropout:
 
     def usual_lengths(self, sentences: Sentences) -> np.ndarray:
         """About how many pieces each sentence will have."""
-        tried = sentences.ids[:: -(-len(sentences.ids) // _TRIED_IDS)]
+        count = len(sentences.lengths)
+        tried = np.concatenate(sentences.take(range(0, count, -(-count // _TRIED))))
         (cut,) = self([tried], np.iinfo(np.int32).max, np.random.default_rng(0))
         growth = np.float32(len(cut) / len(tried))
         return np.minimum(np.ceil(sentences.lengths * growth), MAX_TOKENS).astype(np.int16)

@@ -1,122 +1,68 @@
 """From the data settings to training, dev and test pairs."""
 
-import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmt_jax.buckets import Location
-from nmt_jax.config import Settings, setting
 from nmt_jax.data.cache import Cache
+from nmt_jax.data.config import FILE_KINDS, FORMATS, DataConfig
 from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, stream_pairs
 from nmt_jax.data.held_out import divide, remaining
+from nmt_jax.data.mixture import load_mixture, read_description
 from nmt_jax.data.named import DATA_SETS
-from nmt_jax.data.records import stream_json_lines, stream_parquet, stream_tmx
-from nmt_jax.data.tables import Table, parse_columns, stream_table
+from nmt_jax.data.tables import Table, parse_columns
 from nmt_jax.data.text import clean_line
-from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.errors import UserError
 from nmt_jax.files import compression_of, locate
 
 logger = logging.getLogger(__name__)
 
-_FILE_KINDS = ("source", "target", "tsv")
 _MOST_HELD_OUT = 2000
 _STAMP = "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns", "version"
-_FORMATS = {
-    "tsv": stream_table,
-    "csv": stream_table,
-    "jsonl": stream_json_lines,
-    "parquet": stream_parquet,
-    "tmx": stream_tmx,
-}
 _SUFFIXES = {"json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
-
-
-def _file(help: str, *replaces: str) -> Any:
-    # Files may move between resumes: a run compares the pairs, not their paths.
-    return setting(None, help, resumable=True, replaces=replaces, names_input=True)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DataConfig(Settings):
-    """The corpus. Any file may be compressed. Missing dev and test sets are held out."""
-
-    name: str | None = setting(
-        None,
-        "A ready-made data set. Files that you give replace it.",
-        chooses=DATA_SETS,
-        only_registered=True,
-        resumable=True,
-        replaces=("train_source", "train_target", "train_tsv"),
-        names_input=True,
-    )
-    train_source: str | None = _file("Training sentences, one a line.", "name", "train_tsv")
-    train_target: str | None = _file("Their translations, line by line.", "name", "train_tsv")
-    train_tsv: str | None = _file(
-        "Or both in one file: TSV, CSV, JSON Lines, Parquet or TMX.",
-        "name",
-        "train_source",
-        "train_target",
-    )
-    dev_source: str | None = _file("Sentences that choose the best model.", "dev_tsv")
-    dev_target: str | None = _file("Their translations.", "dev_tsv")
-    dev_tsv: str | None = _file("Or both in one file.", "dev_source", "dev_target")
-    test_source: str | None = _file("Sentences that are scored once, at the end.", "test_tsv")
-    test_target: str | None = _file("Their translations.", "test_tsv")
-    test_tsv: str | None = _file("Or both in one file.", "test_source", "test_target")
-    format: str | None = setting(
-        None,
-        "Of a file with both sides. Unset: by its suffix, or tsv.",
-        choices=tuple(_FORMATS),
-        resumable=True,
-    )
-    columns: str = setting(
-        "1,2", "Its source and target, by number, name or language.", resumable=True
-    )
-    header: bool = setting(False, "Skip the first row of TSV and CSV files.", resumable=True)
-    separator: str | None = setting(
-        None,
-        "The character between CSV's columns. Unset: whichever of , ; | and tab fits.",
-        resumable=True,
-    )
-    quoted: bool | None = setting(
-        None,
-        "Whether cells are quoted as in a spreadsheet. Unset: yes, except between tabs.",
-        resumable=True,
-    )
-    check_columns: bool = setting(
-        True,
-        "Refuse a row that a stray separator may have shifted, and a column of ids.",
-        resumable=True,
-    )
-    encoding: str = setting("utf-8", "The encoding of the files.", resumable=True)
-    max_length: int = setting(
-        100, "Drop training pairs with more tokens on a side.", at_least=1, at_most=MAX_TOKENS
-    )
-    cache_dir: str | None = setting(
-        None, "Where tokenized corpora are kept. Unset: the user's cache.", resumable=True
-    )
-
-    def with_absolute_paths(self) -> Self:
-        """The same files, named so that they are found from any folder."""
-        names = [f"{split}_{kind}" for split in Splits._fields for kind in _FILE_KINDS]
-        paths: dict[str, Any] = {name: getattr(self, name) for name in [*names, "cache_dir"]}
-        paths = {name: str(locate(path).absolute()) for name, path in paths.items() if path}
-        return dataclasses.replace(self, **paths)
 
 
 def load_splits(config: DataConfig) -> Splits[Corpus]:
     """Reads dev and test, and holds out those that are missing. Training pairs stay on the disk."""
+
+    @functools.cache
+    def by_name(name: str) -> Any:
+        return _named(name, config)
+
+    def load(own: DataConfig, pairs: Any, wanted: Sequence[str]) -> dict[str, Any]:
+        ready = by_name(own.name) if own.name else {}
+        if isinstance(ready, _Mixed):
+            raise UserError(f"The data set {own.name} is a mixture itself.")
+        return _load(own, ready if pairs is None else {wanted[0]: _clean(pairs)}, wanted)
+
+    if any(_paths(config, "train")):
+        return Splits(**_load(config, {}, Splits._fields))
+    if config.mixture:
+        description = read_description(config.mixture)
+    elif config.name and isinstance(by_name(config.name), _Mixed):
+        description = by_name(config.name).description
+    else:
+        return Splits(**load(config, None, Splits._fields))
+    return load_mixture(description, config, load, _load(config, {}, ()))
+
+
+def _load(
+    config: DataConfig, ready: dict[str, list[Pair]], wanted: Sequence[str]
+) -> dict[str, Any]:
+    """One corpus's splits: from its files, or else those that are `ready`, or else held out."""
     named: dict[str, list[str]] = {}
     readers = {split: read for split in Splits._fields if (read := _reader(config, split, named))}
-    found = {split: list(read()) for split, read in readers.items() if split != "train"}
+    found = ready | {split: list(read()) for split, read in readers.items() if split != "train"}
+    if "train" not in wanted:
+        return found
     paths = [locate(path) for path in _paths(config, "train") if path]
     stamps = _stamps(paths)
     if stamps:
@@ -126,18 +72,17 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
     else:
         if paths:  # A pipe can be read only once, so its pairs stay in memory.
             pairs = list(readers["train"]())
-        elif config.name:
-            pairs, dev, test = _named(config.name, config)
-            found = {"dev": dev, "test": test} | found
+        elif ready:
+            pairs = ready["train"]
         else:
             raise UserError(
                 "There is no training data. Give --data.train_source and --data.train_target, "
-                "or --data.train_tsv, or --data.name."
+                "or --data.train_tsv, --data.name or --data.mixture."
             )
         read = pairs.__iter__
         content = Corpus.of(read).digest
 
-    missing = [split for split in ("test", "dev") if split not in found]
+    missing = [split for split in ("test", "dev") if split in wanted and split not in found]
 
     def build(folder: Path) -> None:
         _write_split(read, missing, folder)
@@ -155,15 +100,29 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
             " and as many for ".join(missing),
             len(mask) - split["size"] - size * len(missing),
         )
-    return Splits(Corpus(lambda: remaining(read(), mask), split["size"], split["digest"]), **found)
+    train = Corpus(lambda: remaining(read(), mask), split["size"], split["digest"])
+    return found | {"train": train}
 
 
-def _named(name: str, config: DataConfig) -> list[list[Pair]]:
-    """The three sets, with their lines as a file would give them."""
-    sets = [[Pair(*map(clean_line, pair)) for pair in pairs] for pairs in DATA_SETS[name](config)]
+class _Mixed(NamedTuple):
+    description: Mapping[str, Any]
+
+
+def _named(name: str, config: DataConfig) -> dict[str, list[Pair]] | _Mixed:
+    if isinstance(found := DATA_SETS[name](config), Mapping):
+        return _Mixed(found)
+    sets = [list(pairs) for pairs in found]
     if len(sets) != 3 or not all(sets):
         raise UserError(f"The data set {name} must give training, dev and test pairs, none empty.")
-    return sets
+    return dict(zip(Splits._fields, map(_clean, sets), strict=True))
+
+
+def _clean(pairs: Iterable[Sequence[str]]) -> list[Pair]:
+    """With their lines as a file would give them."""
+    pairs = list(pairs) if isinstance(pairs, Iterable) else []
+    if not pairs or any(isinstance(x, str) or len(x) != 2 for x in pairs):
+        raise UserError("Pairs must be a list of (source, target), with at least one.")
+    return [Pair(*map(clean_line, pair)) for pair in pairs]
 
 
 def _write_split(read: Reader, missing: list[str], folder: Path) -> None:
@@ -189,7 +148,7 @@ def _write_split(read: Reader, missing: list[str], folder: Path) -> None:
 
 
 def _paths(config: DataConfig, split: str) -> list[Any]:
-    return [getattr(config, f"{split}_{kind}") for kind in _FILE_KINDS]
+    return [getattr(config, f"{split}_{kind}") for kind in FILE_KINDS]
 
 
 def _reader(config: DataConfig, split: str, named: dict[str, list[str]]) -> Reader | None:
@@ -213,7 +172,7 @@ def _reader(config: DataConfig, split: str, named: dict[str, list[str]]) -> Read
     def read() -> Iterator[Pair]:
         if tsv:
             kind, table = _table(config, tsv)
-            pairs = _FORMATS[kind](tsv, table, note)
+            pairs = FORMATS[kind](tsv, table, note)
         else:
             pairs = stream_pairs(source, target, config.encoding)
         if (first := next(pairs, None)) is None:
@@ -239,7 +198,7 @@ def _table(config: DataConfig, path: str) -> tuple[str, Table]:
     """The format of a file with both sides, and how to read it."""
     name = Path(path).with_suffix("") if compression_of(path) else Path(path)
     suffix = name.suffix.lower().removeprefix(".")
-    kind = config.format or _SUFFIXES.get(suffix, suffix if suffix in _FORMATS else "tsv")
+    kind = config.format or _SUFFIXES.get(suffix, suffix if suffix in FORMATS else "tsv")
     separator = "\t" if config.separator in ("tab", r"\t") else config.separator
     if separator and (len(separator) > 1 or separator in '"\r\n'):
         raise UserError(f"data.separator must be one character, or tab, not {separator!r}.")

@@ -44,12 +44,18 @@ class DecodeConfig(Settings):
     temperature: float | None = _search(
         None, "Sample at this temperature instead of searching.", at_least=0.001, at_most=1000
     )
+    top_k: int | None = _search(None, "Sample only among this many likeliest tokens.", at_least=1)
+    top_p: float | None = _search(
+        None, "Sample only among the likeliest tokens that add up to this.", above=0, at_most=1
+    )
     seed: int = _search(0, "Seeds the sampling.", at_least=0, below=2**31)
     batch_size: int = _search(64, "Sentences at once on a device.", at_least=1, at_most=65536)
     precision: str = _search(
         "float32", "Of the operands of weight products.", choices=("float32", "bfloat16")
     )
     remove_bpe: bool = _search(False, "Join `un@@ do` into `undo`, in output and in references.")
+    target_language: str | None = _search(None, "Which of the model's languages to write.")
+    tag: str | None = _search(None, "Mark each source with one of the tags of the model's mixture.")
 
     def length_cap(self, source_length: int) -> int:
         """The most output tokens, EOS included, for a source of this many."""

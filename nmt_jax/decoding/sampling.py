@@ -27,11 +27,14 @@ def sample(
     temperature: ArrayLike = 1.0,
     length_cap: ArrayLike | None = None,
     keep_attention: bool = False,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
 ) -> Hypotheses:
     """Independent draws, each token from P^(1 / temperature), in the order drawn.
 
-    Their log-probabilities and scores are the model's own, at temperature 1. The other arguments
-    are those of `beam_search`.
+    That distribution may be cut to its `top_k` likeliest tokens, and then to the fewest that hold
+    `top_p` of what is left (Holtzman et al. 2020). Log-probabilities and scores are the model's
+    own, uncut and at temperature 1. The other arguments are those of `beam_search`.
     """
     cap = max_length if length_cap is None else jnp.minimum(length_cap, max_length)
 
@@ -42,7 +45,8 @@ def sample(
     def advance(carry: PyTree) -> PyTree:
         time, drawn, last_tokens, states = carry
         local, attention, states = jax.vmap(step)(states, last_tokens)
-        tokens = jax.random.categorical(jax.random.fold_in(key, time), local / temperature)
+        logits = _likeliest(local / temperature, top_k, top_p)
+        tokens = jax.random.categorical(jax.random.fold_in(key, time), logits)
         log_probs = drawn.log_probs + local[jnp.arange(samples), tokens]
         longer = append(drawn, time, tokens, attention)._replace(
             log_probs=log_probs, scores=log_probs, finished=tokens == eos_id
@@ -57,3 +61,16 @@ def sample(
     empty = empty._replace(log_probs=jnp.zeros(samples))
     start = jnp.int32(0), empty, jnp.full(samples, bos_id, jnp.int32), replicate(state, samples)
     return jax.lax.while_loop(unfinished, advance, start)[1]
+
+
+def _likeliest(logits: Array, top_k: ArrayLike | None, top_p: ArrayLike | None) -> Array:
+    """A token that ties with the last one kept stays too."""
+    if top_k is None and top_p is None:
+        return logits
+    ranked, places = -jnp.sort(-logits), jnp.arange(logits.shape[-1])[None]
+    kept = jnp.broadcast_to(True if top_k is None else places < top_k, logits.shape)
+    if top_p is not None:
+        probabilities = jax.nn.softmax(ranked, where=kept)
+        kept &= (places == 0) | (jnp.cumsum(probabilities, axis=-1) - probabilities < top_p)
+    least = jnp.min(ranked, axis=-1, keepdims=True, where=kept, initial=jnp.inf)
+    return jnp.where(logits >= least, logits, -jnp.inf)

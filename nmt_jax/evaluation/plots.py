@@ -38,12 +38,15 @@ def plot_learning_curve(records: Sequence[Mapping[str, Any]], path: Location) ->
     figure = new_figure(9, 3.4)
     left, right = figure.subplots(1, 2, sharex=True)
     left.plot(*series("train_perplexity"), linewidth=1, label="training, with dropout")
-    left.plot(*series("dev_perplexity"), "o-", color="C1", label="dev")
+    names = (x.removeprefix("dev_bleu") for record in records for x in record if "dev_bleu/" in x)
+    for i, name in enumerate(dict.fromkeys(names) or [""], start=1):
+        label = f"dev {name[1:]}".strip()
+        left.plot(*series(f"dev_perplexity{name}"), "o-", color=f"C{i}", label=label)
+        right.plot(*series(f"dev_bleu{name}"), "o-", color=f"C{i}")
     left.set(xlabel="step", ylabel="perplexity per token", yscale="log")
     left.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
     left.yaxis.set_major_formatter(ScalarFormatter())
     left.legend()
-    right.plot(*series("dev_bleu"), "o-", color="C1")
     right.set(xlabel="step", ylabel="dev BLEU")
     for axes in (left, right):
         axes.grid(alpha=0.3)

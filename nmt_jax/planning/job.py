@@ -13,7 +13,8 @@ from nmt_jax.data.tokenizers.base import TOKENIZERS, UNK
 from nmt_jax.errors import UserError
 from nmt_jax.models import Model, build_model
 from nmt_jax.training import RunConfig
-from nmt_jax.training.start import first_start, make_batches
+from nmt_jax.training.batches import make_batches
+from nmt_jax.training.start import first_start
 from nmt_jax.training.storage.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def make_job(config: RunConfig, platform: str) -> Job:
 
 def _splits(config: RunConfig) -> Any:
     data = config.data
-    if data.train_source or data.train_target or data.train_tsv:
+    if data.train_source or data.train_target or data.train_tsv or data.mixture:
         return load_splits(data)
     try:
         return load_splits(data) if data.name else None

@@ -181,6 +181,8 @@ class RunConfig(Settings):
             raise UserError("The mixed objective refines a trained model. Give --train.init_from.")
         if train.init_from and (train.source_vectors or train.target_vectors):
             raise UserError("--train.init_from brings its own embeddings. Give no word vectors.")
+        if self.tokenizer.new_tokens and not train.init_from:
+            raise UserError("--tokenizer.new_tokens adds to the vocabulary of --train.init_from.")
         scorer("bleu", self.evaluation.bleu_tokenizer)  # It may need a package.
         REWARDS[self.objective.reward]  # An unknown name is refused.
         if kind in ("linear", "halving") and not self.has_horizon:

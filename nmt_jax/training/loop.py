@@ -13,6 +13,7 @@ import numpy as np
 from nmt_jax.bundle import Bundle, model_for
 from nmt_jax.data.batching import Batch, Batches
 from nmt_jax.data.corpus import Pair
+from nmt_jax.data.mixture import parts_of
 from nmt_jax.data.tokenizers.base import PAD
 from nmt_jax.progress import Abandoned, abandoned_if, shown
 from nmt_jax.training.callbacks import Callback, call_back
@@ -30,7 +31,7 @@ from nmt_jax.training.storage.record import Record
 from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.updates.optimizers import TrainState
 from nmt_jax.training.updates.schedules import clipping_delta, learning_rate, uses_sgd
-from nmt_jax.training.validation import DevScores, perplexity, score_dev
+from nmt_jax.training.validation import DevScores, as_metrics, for_set, log_scores, score_dev
 
 logger = logging.getLogger(__name__)
 
@@ -186,6 +187,7 @@ class Loop:
         self.state, sums = self.strategy.step(self.state, batch, step, rate, sgd)
         progress.step += 1
         position = {"step": progress.step, "epoch": progress.step / len(self.batches)}
+        position |= {f"epoch/{x}": n * position["epoch"] for x, n in self.batches.passes.items()}
         position |= {"seconds": self._seconds(), "learning_rate": rate}
         # An objective need not count its tokens. Other hosts have about as many as this one.
         counts = {"tokens": np.sum(pairs.target != PAD) * jax.process_count()}
@@ -201,24 +203,22 @@ class Loop:
         if found is None:
             reporter.flush()
             return
-        scores = DevScores(*found)
+        sets = {x.label: DevScores(*own) for x, own in zip(parts_of(self.dev), found, strict=True)}
+        scores = DevScores(*found[0])
         progress.scored_step = progress.step
         if is_best := (merit := scores.merit(self.config.train.best_by)) > progress.best_merit:
             progress.best_step, progress.best_merit = progress.step, merit
             hosts.on_leader(lambda: bundle.save(self.workdir.model, overwrite=True))
-        values = {"dev_perplexity": perplexity(scores.nll), "dev_bleu": scores.bleu}
-        reporter.add_scores(progress.step, values)
-        search = "greedy " if greedy else ""
-        line = f"Step %d: dev perplexity %.2f, {search}BLEU %.2f%s"
-        logger.info(line, progress.step, *values.values(), ", the best so far." if is_best else ".")
+        reporter.add_scores(progress.step, as_metrics(sets))
+        log_scores(progress.step, sets, greedy, is_best)
         # A score that only marks a stop must not change how a resumed run continues.
         if scheduled and self.config.schedule.kind == "patience":
             self._apply_patience(scores.merit(self.config.schedule.follows)[0])
 
-    def _dev_scores(self, bundle: Bundle, greedy: bool) -> DevScores | None:
+    def _dev_scores(self, bundle: Bundle, greedy: bool) -> list[DevScores] | None:
         """None if a signal comes first. A scheduler would not wait for a large dev set."""
         with contextlib.suppress(Abandoned), abandoned_if(lambda: self._signals):
-            return score_dev(bundle, self.dev, greedy)
+            return [score_dev(for_set(bundle, x), x.pairs, greedy) for x in parts_of(self.dev)]
         return None
 
     def _apply_patience(self, merit: float) -> None:

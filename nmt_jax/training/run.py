@@ -12,6 +12,7 @@ import jax
 from nmt_jax.bundle import Bundle
 from nmt_jax.data import load_splits
 from nmt_jax.data.corpus import Corpus, Splits
+from nmt_jax.data.mixture import Part, parts_of
 from nmt_jax.decoding.config import as_output
 from nmt_jax.evaluation.metrics import default_metrics, evaluate, warn_of_unspaced_text
 from nmt_jax.files import PathLike, write_lines
@@ -25,6 +26,7 @@ from nmt_jax.training.failures import explained
 from nmt_jax.training.loop import Loop
 from nmt_jax.training.start import prepare_loop
 from nmt_jax.training.storage.workdir import Workdir
+from nmt_jax.training.validation import for_set
 from nmt_jax.translator import Translator
 
 logger = logging.getLogger(__name__)
@@ -51,8 +53,14 @@ def train(
     with explained(), contextlib.ExitStack() as stack:
         with hosts.together():
             splits = load_splits(config.data)
-        references, flag = [pair.target for pair in splits.dev], "--evaluation.bleu_tokenizer"
-        warn_of_unspaced_text(references, config.evaluation.bleu_tokenizer, flag)
+        for part in parts_of(splits.dev):
+            flag = (
+                f"[dev.{part.label}] bleu_tokenizer"
+                if part.label
+                else "--evaluation.bleu_tokenizer"
+            )
+            tokenizer = part.entry.bleu_tokenizer or config.evaluation.bleu_tokenizer
+            warn_of_unspaced_text([pair.target for pair in part.pairs], tokenizer, flag)
         hosts.on_leader(lambda: stack.enter_context(folder.locked()))
         with hosts.together():
             loop = prepare_loop(config, splits, folder, started)
@@ -110,16 +118,26 @@ def _final_scores(config: RunConfig, splits: Splits[Corpus], folder: Workdir) ->
     """Scores the best model with the run's search, which a resume may have changed."""
     bundle = dataclasses.replace(Bundle.load(folder.model), config=config.for_bundle())
     bundle.save_settings(folder.model)
-    translator, results = Translator(bundle), {}
-    for name in ("dev", "test") if config.train.score_test else ("dev",):
-        sources, references = zip(*getattr(splits, name), strict=True)
-        with shown(f"Translating {name}", len(sources), "sentences"):
-            hypotheses = translator.translate(sources)
-        write_lines(folder.text(name, "hypothesis"), hypotheses)
-        results[name] = evaluate(
-            hypotheses,
-            as_output(references, config.decode),
-            metrics=default_metrics(bundle.tokenizers.kind),
-            bleu_tokenizer=config.evaluation.bleu_tokenizer,
-        )
+    results: dict[str, Any] = {}
+    for split in ("dev", "test") if config.train.score_test else ("dev",):
+        for part in parts_of(getattr(splits, split)):
+            hypotheses, scores = _translated(for_set(bundle, part), part, split)
+            if split not in results:
+                results[split] = scores
+                write_lines(folder.text(split, "hypothesis"), hypotheses)
+            if part.label:
+                results.setdefault(f"{split}_sets", {})[part.label] = scores
+                write_lines(folder.text(f"{split}.{part.label}", "hypothesis"), hypotheses)
     return results
+
+
+def _translated(bundle: Bundle, part: Part, split: str) -> tuple[list[str], dict[str, Any]]:
+    sources, references = zip(*part.pairs, strict=True)
+    with shown(f"Translating {split} {part.label}".strip(), len(sources), "sentences"):
+        hypotheses = Translator(bundle).translate(sources)
+    return hypotheses, evaluate(
+        hypotheses,
+        as_output(references, bundle.config.decode),
+        metrics=default_metrics(bundle.tokenizers.kind),
+        bleu_tokenizer=bundle.config.evaluation.bleu_tokenizer,
+    )

@@ -12,18 +12,17 @@ from nmt_jax.buckets import is_inside
 from nmt_jax.bundle import Bundle, find_bundle, model_for
 from nmt_jax.config import as_text, describe
 from nmt_jax.data import TokenizerConfig, Tokenizers
-from nmt_jax.data.audit import audit
-from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
-from nmt_jax.data.encoding import encode_corpus, learn_tokenizers
-from nmt_jax.data.segmentations import PieceDropout
+from nmt_jax.data.encoding import learn_tokenizers
+from nmt_jax.data.mixture import parts_of
 from nmt_jax.data.tokenizers.base import SPECIAL_PIECES
 from nmt_jax.errors import UserError
 from nmt_jax.memory import release_freed_memory
 from nmt_jax.models import Model, ModelConfig, initialize
 from nmt_jax.models.layers.quantization import FIRST_DELTA
 from nmt_jax.models.weights import check_network, expected_weights, parameter_count
+from nmt_jax.training.batches import audit_parts, corpus_digests, make_batches
 from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
 from nmt_jax.training.devices.usage import check_state_fits
 from nmt_jax.training.loop import Loop, last_step
@@ -35,6 +34,7 @@ from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.updates.freezing import describe_frozen
 from nmt_jax.training.updates.optimizers import Optimizer
 from nmt_jax.training.validation import warn_of_swapped_sides
+from nmt_jax.training.vocabulary import check_marks, grown, with_marks
 from nmt_jax.training.word_vectors import with_word_vectors
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ def prepare_loop(
         raise UserError(f"{workdir.path} has results but no checkpoint. Give a new folder.")
     else:
         config, tokenizers, origin = first_start(config, splits, workdir)
+    check_marks(config, splits, tokenizers)
 
     settings, platform = config.train, jax.default_backend()
     pad_to = earlier.record.progress.pad_to if earlier else settings.pad_to_on(platform)
@@ -71,10 +72,11 @@ def prepare_loop(
 
     check_state_fits(strategy.outline(expected_weights(model)))
     if not earlier:
-        audit(splits, batches.sides, tokenizers)
+        audit_parts(splits, batches, tokenizers)
         release_freed_memory()
-    if origin:
-        warn_of_swapped_sides(origin, splits.train)
+    if origin and not tokenizers.target_languages:  # Otherwise either direction may be meant.
+        for part in parts_of(splits.train):
+            warn_of_swapped_sides(origin, part.pairs)
 
     if earlier:
         state = strategy.place(earlier.state)
@@ -109,11 +111,6 @@ def _log_weights(model: Model, optimizer: Optimizer, steps_per_epoch: int) -> No
         logger.info("%s", describe_frozen(optimizer.frozen, params))
 
 
-def corpus_digests(splits: Splits[Corpus]) -> dict[str, str]:
-    """Of the pairs that decide a run's result."""
-    return {"training": splits.train.digest, "dev": Corpus.of(splits.dev.__iter__).digest}
-
-
 def first_start(
     config: RunConfig, splits: Splits[Corpus], workdir: Workdir
 ) -> tuple[RunConfig, Tokenizers, Bundle | None]:
@@ -124,27 +121,12 @@ def first_start(
         raise UserError(f"--model.clipping tightens over the run, so it needs {HORIZON_FLAGS}.")
     if origin:
         _warn_of_ignored(config, used := _taking_over(config, origin), _changed(config))
+        origin = grown(origin, used, splits)
         return used, origin.tokenizers, origin
     tokenizers = learn_tokenizers(splits.train, config.tokenizer, Cache(config.data.cache_dir))
     wanted = 0 if config.tokenizer.file else config.tokenizer.vocab_size
     logger.info("%s", tokenizers.describe(wanted))
-    return config, tokenizers, None
-
-
-def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_to: int) -> Batches:
-    settings, cache = config.train, Cache(config.data.cache_dir)
-    rate = config.tokenizer.dropout
-    dropout = PieceDropout(tokenizers.target, rate) if rate else None
-    return Batches(
-        *encode_corpus(corpus, tokenizers, config.data.max_length, cache)[:2],
-        tokens=settings.batch_tokens,
-        sentences=settings.batch_sentences,
-        shapes=settings.buckets,
-        group_by_length=settings.group_by_length,
-        multiple=pad_to,
-        seed=settings.seed,
-        dropout=dropout,
-    )
+    return config, with_marks(tokenizers, splits), None
 
 
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
@@ -152,10 +134,11 @@ def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) ->
     if earlier.config.train.init_from:
         config = _with_network(config, earlier.config.model, earlier.config.tokenizer)
     config.check_resumes(earlier.config)
-    for split in corpus:
-        if corpus[split] != earlier.corpus[split]:
+    for split in corpus | earlier.corpus:
+        if corpus.get(split) != earlier.corpus.get(split):
+            what = "weights, languages or tags" if split == "mixture" else f"{split} pairs"
             raise UserError(
-                f"This workdir holds a run with other {split} pairs. "
+                f"This workdir holds a run with other {what}. "
                 "Give the same corpus to resume it, or a new --workdir."
             )
     return config
@@ -173,7 +156,9 @@ def _with_network(config: RunConfig, model: ModelConfig, tokenizer: TokenizerCon
     """The run with another model's network. Dropout stays its own, and it may add clipping."""
     clipping = model.clipping or config.model.clipping
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
-    tokenizer = dataclasses.replace(tokenizer, dropout=config.tokenizer.dropout)
+    tokenizer = tokenizer.update(
+        {x: getattr(config.tokenizer, x) for x in ("dropout", "new_tokens")}
+    )
     config = dataclasses.replace(config, model=model, tokenizer=tokenizer)
     config.check_pipelines()
     check_network(config.model)

@@ -1,15 +1,17 @@
 """Scores of the current weights on dev."""
 
+import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.corpus import Pair
+from nmt_jax.data.mixture import Part
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.decoding.config import as_output
@@ -38,10 +40,33 @@ class DevScores(NamedTuple):
         return [self.bleu, -self.nll] if best_by == "bleu" else [-self.nll]
 
 
+def as_metrics(sets: Mapping[str, DevScores]) -> dict[str, float]:
+    """The first set's scores, and those of each that has a name."""
+    endings = {"": next(iter(sets.values()))} | {f"/{name}": x for name, x in sets.items() if name}
+    return {
+        f"dev_{kind}{ending}": value
+        for ending, x in endings.items()
+        for kind, value in (("perplexity", perplexity(x.nll)), ("bleu", x.bleu))
+    }
+
+
+def log_scores(step: int, sets: Mapping[str, DevScores], greedy: bool, is_best: bool) -> None:
+    for i, (name, x) in enumerate(sets.items()):
+        values = f"dev {name}".strip(), perplexity(x.nll), "greedy " * greedy, x.bleu
+        end = ", the best so far." if is_best and i == 0 else "."
+        logger.info("Step %d: %s perplexity %.2f, %sBLEU %.2f%s", step, *values, end)
+
+
+def for_set(bundle: Bundle, part: Part) -> Bundle:
+    """The model with a dev or test set's own language, tag and BLEU tokeniser."""
+    return dataclasses.replace(bundle, config=bundle.config.update(part.scoring))
+
+
 def mean_nll(bundle: Bundle, pairs: Sequence[Pair]) -> float:
     """Per target token, counting EOS."""
     tokenizers, config = bundle.tokenizers, bundle.config
-    source_ids = [tokenizers.source.encode(pair.source)[:MAX_TOKENS] for pair in pairs]
+    prefix = tokenizers.prefix(config.decode.target_language, config.decode.tag)
+    source_ids = [[*prefix, *tokenizers.source.encode(pair.source)][:MAX_TOKENS] for pair in pairs]
     target_ids = [tokenizers.target.encode(pair.target)[:MAX_TOKENS] for pair in pairs]
     inference = Inference([bundle.model], [bundle.variables], never_output=())
     with shown("Scoring dev", len(pairs), "sentences"):

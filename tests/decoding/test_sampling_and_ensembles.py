@@ -27,6 +27,29 @@ def test_samples_follow_the_tempered_model(temperature):
         )
 
 
+@pytest.mark.parametrize(
+    ("cuts", "kept"),
+    [
+        ({"top_k": 1}, [2]),
+        ({"top_k": 3}, [0, 2, 3]),
+        ({"top_k": 99, "top_p": 1.0}, [0, 1, 2, 3]),
+        ({"top_p": 1e-50}, [2]),
+        ({"top_p": 0.75}, [0, 2, 3]),
+        ({"top_p": 0.75, "top_k": 3}, [0, 2]),  # The first two hold 7/9 of the three.
+    ],
+)
+def test_cuts_keep_the_likeliest_tokens_in_proportion(cuts, kept):
+    p = np.array([0.3, 0.1, 0.4, 0.2])
+    step = step_of(np.tile(np.log(p), (1, 4, 1)))
+    drawn = sample(step, 0, jax.random.key(0), **IDS, max_length=1, samples=20000, **cuts)
+    tokens = np.asarray(drawn.tokens[:, 0])
+    assert np.unique(tokens).tolist() == kept
+    np.testing.assert_allclose(
+        np.bincount(tokens)[kept] / 20000, p[kept] / p[kept].sum(), atol=0.012
+    )
+    np.testing.assert_allclose(drawn.log_probs, np.log(p)[tokens], atol=1e-6)
+
+
 def test_an_ensemble_averages_probabilities_and_attention():
     (p, a), (q, b) = random_tables(0), random_tables(1)
     step = ensemble([step_of(p, a), step_of(q, b)])

@@ -3,10 +3,12 @@
 import abc
 import array
 import dataclasses
+import functools
 import itertools
 import logging
+import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Self
 
 import numpy as np
@@ -24,6 +26,7 @@ MAX_TOKENS = 1024  # In one sentence, for training and for translation.
 SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
 MOST_PIECES = 10**6  # In a vocabulary.
 _TRIED_PAIRS, _MOST_UNKNOWN = 1000, 0.2  # With a user's own vocabulary.
+RESERVED = re.compile(r"<(to|tag) [\w-]+>")  # No piece of text has a space between letters.
 
 TOKENIZERS: "Registry[type[Tokenizer]]" = Registry(
     "tokenizer", yielding=("tokens", "sentencepiece", "unigram")
@@ -52,6 +55,12 @@ class TokenizerConfig(Settings):
         None,
         "Your own SentencePiece model or word list, for both sides. Nothing is learnt then.",
         names_input=True,
+    )
+    new_tokens: int = setting(
+        0,
+        "With --train.init_from, add up to this many tokens that are learnt from the new corpus.",
+        at_least=0,
+        at_most=MOST_PIECES // 2,
     )
     dropout: float = setting(
         0.0,
@@ -94,6 +103,7 @@ class Tokenizer(abc.ABC):
     never_output: ClassVar[tuple[int, ...]] = (PAD, BOS, UNK)
     copies_unknowns: ClassVar[bool] = False
     _shared_if_equal: ClassVar[bool] = False
+    _can_grow: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod
@@ -127,6 +137,20 @@ class Tokenizer(abc.ABC):
 
     def _encode_packed(self, lines: Sequence[str]) -> list[bytes]:
         return list(map(packed, self.encode_many(lines)))
+
+    @functools.cached_property
+    def _reserved(self) -> dict[str, int]:
+        """The ids of target languages and tags, by their pieces."""
+        pieces = self.pieces(range(len(self))) if self._can_grow else []
+        return {x: i for i, x in enumerate(pieces) if " " in x and RESERVED.fullmatch(x)}
+
+    def _with_reserved(self, pieces: Sequence[str]) -> Self:
+        """A copy with ids that no text gives, after the present ones."""
+        raise NotImplementedError
+
+    def _with_learnt(self, lines: Sequence[str], most: int) -> Self:
+        """A copy with the pieces that `lines` miss most, after the present ones."""
+        raise NotImplementedError
 
     def _cuts(self) -> list[list[tuple[int, int]]]:
         """For each id, the pairs of ids that spell the same text."""
@@ -172,14 +196,59 @@ class Tokenizers:
             source = kind._from_users_file(config.file)
             _warn_of_unknowns(source, config.file, list(itertools.islice(pairs, _TRIED_PAIRS)))
             return cls(source, source if source.shared else source.from_bytes(source.to_bytes()))
-        chosen = np.random.default_rng(0).permutation(len(pairs)) < SAMPLE_SIZE
-        sample = list(itertools.compress(with_progress(pairs, "Sampling"), chosen))
-        sources, targets = ([pair[i] for pair in sample if pair[i].strip()] for i in (0, 1))
-        if not (sources and targets):
-            raise UserError("One side of the training pairs has no text.")
+        sources, targets = _sample(pairs)
         source = kind.train(sources + targets if kind.shared else sources, config)
         target = source if kind.shared else kind.train(targets, config)
         return cls(source, target)
+
+    @property
+    def target_languages(self) -> list[str]:
+        """Those that the model was trained to choose among, if any."""
+        return self._marks("to")
+
+    def prefix(self, target_language: str | None = None, tag: str | None = None) -> list[int]:
+        """The reserved ids that come before a source's own. A sole language needs no naming."""
+        languages = self.target_languages
+        if target_language is None and len(languages) > 1:
+            raise UserError(f"Give a target_language. The model has {', '.join(languages)}.")
+        ids, language = [], target_language or "".join(languages)
+        for kind, noun, name in (("to", "target language", language), ("tag", "tag", tag)):
+            if name and name not in (known := self._marks(kind)):
+                choice = f"It has {', '.join(known)}." if known else "It was trained without any."
+                raise UserError(f"The model has no {noun} {name[:70]!r}. {choice}")
+            ids += [self.source._reserved[f"<{kind} {name}>"]] if name else []
+        return ids
+
+    def with_reserved(self, languages: Iterable[str | None], tags: Iterable[str | None]) -> Self:
+        """With a token for each of these that has none yet."""
+        pieces = [f"<to {x}>" for x in languages if x] + [f"<tag {x}>" for x in tags if x]
+        if not (new := [x for x in dict.fromkeys(pieces) if x not in self.source._reserved]):
+            return self
+        self._check_can_grow()
+        source = self.source._with_reserved(new)
+        return type(self)(source, source if self.source is self.target else self.target)
+
+    def with_learnt(self, pairs: Pairs, most: int) -> Self:
+        """With up to `most` more tokens in each vocabulary."""
+        if not most:
+            return self
+        self._check_can_grow()
+        sources, targets = _sample(pairs)
+        if self.source is self.target:
+            return type(self)(both := self.source._with_learnt(sources + targets, most), both)
+        sides = self.source._with_learnt(sources, most), self.target._with_learnt(targets, most)
+        return type(self)(*sides)
+
+    def _check_can_grow(self) -> None:
+        if not (self.source._can_grow and TOKENIZERS.is_packaged(self.kind)):
+            raise UserError(
+                f"The tokenizer {self.kind} cannot take new tokens, target languages or tags. "
+                "Choose one of the package's."
+            )
+
+    def _marks(self, kind: str) -> list[str]:
+        marks = (piece[1:-1].split(" ") for piece in self.source._reserved)
+        return [name for own, name in marks if own == kind]
 
     def describe(self, wanted: int) -> str:
         """A sentence on the vocabulary's size, with the reason if it is below `wanted`."""
@@ -207,6 +276,15 @@ class Tokenizers:
     def file_names(kind: str) -> list[str]:
         sides = ["shared"] if TOKENIZERS[kind].shared else ["source", "target"]
         return [f"{side}.tokenizer" for side in sides]
+
+
+def _sample(pairs: Pairs) -> tuple[list[str], list[str]]:
+    chosen = np.random.default_rng(0).permutation(len(pairs)) < SAMPLE_SIZE
+    sample = list(itertools.compress(with_progress(pairs, "Sampling"), chosen))
+    sources, targets = ([pair[i] for pair in sample if pair[i].strip()] for i in (0, 1))
+    if not (sources and targets):
+        raise UserError("One side of the training pairs has no text.")
+    return sources, targets
 
 
 def _warn_of_unknowns(tokenizer: Tokenizer, path: str, pairs: Sequence[Sequence[str]]) -> None:

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from nmt_jax.data.text import stream_lines
-from nmt_jax.data.tokenizers.base import MOST_PIECES, SPECIAL_PIECES, UNK, Tokenizer
+from nmt_jax.data.tokenizers.base import (
+    MOST_PIECES,
+    SPECIAL_PIECES,
+    UNK,
+    Tokenizer,
+    TokenizerConfig,
+)
 from nmt_jax.errors import UserError
 
 TOKEN = re.compile(r"[^ \t]+")  # Of text that is already cut.
@@ -41,6 +47,8 @@ def most_frequent(counts: Counter[str], most: int, min_count: int) -> list[str]:
 class ListTokenizer(Tokenizer):
     """`vocabulary[i]` has the id 4 + i. The special ids are not in it, so `<s>` is just text."""
 
+    _can_grow = True
+
     def __init__(self, vocabulary: Iterable[str]) -> None:
         self._pieces = [*SPECIAL_PIECES, *vocabulary]
         self._ids = {piece: i for i, piece in enumerate(self._pieces) if i > UNK}
@@ -51,6 +59,14 @@ class ListTokenizer(Tokenizer):
         if not isinstance(vocabulary, list) or not all(isinstance(x, str) for x in vocabulary):
             raise ValueError("not a list of pieces")
         return cls(vocabulary)
+
+    def _with_reserved(self, pieces: Sequence[str]) -> Self:
+        return type(self)([*self._pieces[UNK + 1 :], *pieces])
+
+    def _with_learnt(self, lines: Sequence[str], most: int) -> Self:
+        theirs = self.train(lines, TokenizerConfig(vocab_size=MOST_PIECES))._pieces[UNK + 1 :]
+        new = [piece for piece in theirs if piece not in self._ids]
+        return type(self)([*self._pieces[UNK + 1 :], *new[:most]])
 
     def to_bytes(self) -> bytes:
         return json.dumps(self._pieces[UNK + 1 :], ensure_ascii=False, indent=0).encode()

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import re
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import sentencepiece
 
@@ -13,8 +14,10 @@ from nmt_jax.data.text import open_binary
 from nmt_jax.data.tokenizers.base import (
     BOS,
     EOS,
+    MOST_PIECES,
     NOT_OF_WORDS,
     PAD,
+    RESERVED,
     SPECIAL_PIECES,
     UNK,
     Tokenizer,
@@ -31,6 +34,7 @@ _MOST_CHARACTERS = 4096  # Of a line, to learn from. SentencePiece aborts on a f
 _MOST_BYTES = 2**27  # Of a model. One with a million pieces has about 20 MB.
 _MARKER = "\u2581"
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+_BYTES = 256
 _MOST_WORDS, _MOST_PIECES = 2**18, 8  # That are remembered, and in each: up to about 50 MB.
 
 
@@ -49,11 +53,17 @@ class _Words(dict[str, bytes]):
         return found
 
 
+def _parsed(model: bytes) -> Any:
+    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    return schema.ModelProto.FromString(model)
+
+
 @register_tokenizer("wordpiece", idle=NOT_OF_WORDS)
 class WordpieceTokenizer(Tokenizer):
     """Reversible pieces with a marker at word starts. Unseen characters are spelled in bytes."""
 
     _model_type = "bpe"
+    _can_grow = True
 
     def __init__(self, model: bytes) -> None:
         self._model = model
@@ -103,6 +113,26 @@ class WordpieceTokenizer(Tokenizer):
             return cls(content)
         except RuntimeError:
             raise ValueError("not a SentencePiece model") from None
+
+    def _with_reserved(self, pieces: Sequence[str]) -> Self:
+        model = _parsed(self._model)
+        for piece in pieces:
+            model.pieces.add(piece=piece, score=0, type="CONTROL")
+        return type(self)(model.SerializeToString())
+
+    def _with_learnt(self, lines: Sequence[str], most: int) -> Self:
+        """Learns a larger model from `lines` alone, and takes characters from it first."""
+        model = _parsed(self._model)
+        is_bpe = model.trainer_spec.model_type == model.trainer_spec.BPE
+        size = min(len(self) + most + len(set("".join(lines))) + _BYTES, MOST_PIECES)
+        learner = WordpieceTokenizer if is_bpe else UnigramTokenizer
+        theirs = _parsed(learner.train(lines, TokenizerConfig(vocab_size=size)).to_bytes()).pieces
+        known, lowest = {x.piece for x in model.pieces}, min(x.score for x in model.pieces)
+        new = [x for x in theirs if x.type == x.NORMAL and x.piece not in known]
+        for i, x in enumerate(sorted(new, key=lambda x: len(x.piece) > 1)[:most], start=1):
+            # BPE merges by score, so the old merges all come first.
+            model.pieces.add(piece=x.piece, score=lowest - i if is_bpe else x.score)
+        return type(self)(model.SerializeToString())
 
     def to_bytes(self) -> bytes:
         return self._model
@@ -162,7 +192,12 @@ class UsersPieces(WordpieceTokenizer):
     def __init__(self, model: bytes) -> None:
         super().__init__(model)
         theirs = self._processor
-        kept = [i for i in range(len(theirs)) if not (theirs.is_control(i) or theirs.is_unknown(i))]
+        kept = [
+            i
+            for i in range(len(theirs))
+            if not (theirs.is_control(i) or theirs.is_unknown(i))
+            or RESERVED.fullmatch(theirs.id_to_piece(i))
+        ]
         self._pieces = [*SPECIAL_PIECES, *theirs.id_to_piece(kept)]
         self._ids = {their_id: i for i, their_id in enumerate(kept, start=len(SPECIAL_PIECES))}
 

@@ -14,6 +14,7 @@ from typing import Any
 from nmt_jax.buckets import Location
 from nmt_jax.config import as_text
 from nmt_jax.data.corpus import Splits
+from nmt_jax.data.mixture import parts_of
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike, contents, locate, replacing, write_lines
 from nmt_jax.locks import exclusive
@@ -56,7 +57,7 @@ class Workdir:
                 self._published[file] = stamp
 
     def text(self, split: str, side: str) -> Location:
-        """The "source", "reference" or "hypothesis" lines of "dev" or "test"."""
+        """The "source", "reference" or "hypothesis" lines of "dev", "test" or "dev.NAME"."""
         return self.path / f"{split}.{side}.txt"
 
     def check_is_ours(self) -> None:
@@ -83,7 +84,14 @@ class Workdir:
     def write_inputs(self, config: RunConfig, splits: Splits[Any]) -> None:
         """Writes the flags and the scored sentences. If any changed, earlier results are void."""
         files = {self.flags: list(_flag_lines(config))}
-        for name, pairs in (("dev", splits.dev), ("test", splits.test)):
+        sets = {"dev": splits.dev, "test": splits.test}
+        sets |= {
+            f"{x}.{part.label}": part.pairs
+            for x in sets
+            for part in parts_of(sets[x])
+            if part.label
+        }
+        for name, pairs in sets.items():
             files[self.text(name, "source")] = [pair.source for pair in pairs]
             files[self.text(name, "reference")] = [pair.target for pair in pairs]
         for path, lines in files.items():

@@ -1,0 +1,108 @@
+"""The settings that say which pairs a run reads."""
+
+import dataclasses
+from typing import Any, Self
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.data.corpus import Splits
+from nmt_jax.data.named import DATA_SETS
+from nmt_jax.data.records import stream_json_lines, stream_parquet, stream_tmx
+from nmt_jax.data.tables import stream_table
+from nmt_jax.data.tokenizers.base import MAX_TOKENS
+from nmt_jax.files import locate
+
+FILE_KINDS = ("source", "target", "tsv")
+FORMATS = {
+    "tsv": stream_table,
+    "csv": stream_table,
+    "jsonl": stream_json_lines,
+    "parquet": stream_parquet,
+    "tmx": stream_tmx,
+}
+
+
+def _file(help: str, *replaces: str) -> Any:
+    # Files may move between resumes: a run compares the pairs, not their paths.
+    return setting(None, help, resumable=True, replaces=replaces, names_input=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig(Settings):
+    """The corpus. Any file may be compressed. Missing dev and test sets are held out."""
+
+    name: str | None = setting(
+        None,
+        "A ready-made data set. Files that you give replace it.",
+        chooses=DATA_SETS,
+        only_registered=True,
+        resumable=True,
+        replaces=("train_source", "train_target", "train_tsv", "mixture"),
+        names_input=True,
+    )
+    train_source: str | None = _file(
+        "Training sentences, one a line.", "name", "train_tsv", "mixture"
+    )
+    train_target: str | None = _file(
+        "Their translations, line by line.", "name", "train_tsv", "mixture"
+    )
+    train_tsv: str | None = _file(
+        "Or both in one file: TSV, CSV, JSON Lines, Parquet or TMX.",
+        "name",
+        "train_source",
+        "train_target",
+        "mixture",
+    )
+    mixture: str | None = _file(
+        "Or a TOML file that lists several corpora, and dev and test sets.",
+        "name",
+        "train_source",
+        "train_target",
+        "train_tsv",
+    )
+    dev_source: str | None = _file("Sentences that choose the best model.", "dev_tsv")
+    dev_target: str | None = _file("Their translations.", "dev_tsv")
+    dev_tsv: str | None = _file("Or both in one file.", "dev_source", "dev_target")
+    test_source: str | None = _file("Sentences that are scored once, at the end.", "test_tsv")
+    test_target: str | None = _file("Their translations.", "test_tsv")
+    test_tsv: str | None = _file("Or both in one file.", "test_source", "test_target")
+    format: str | None = setting(
+        None,
+        "Of a file with both sides. Unset: by its suffix, or tsv.",
+        choices=tuple(FORMATS),
+        resumable=True,
+    )
+    columns: str = setting(
+        "1,2", "Its source and target, by number, name or language.", resumable=True
+    )
+    header: bool = setting(False, "Skip the first row of TSV and CSV files.", resumable=True)
+    separator: str | None = setting(
+        None,
+        "The character between CSV's columns. Unset: whichever of , ; | and tab fits.",
+        resumable=True,
+    )
+    quoted: bool | None = setting(
+        None,
+        "Whether cells are quoted as in a spreadsheet. Unset: yes, except between tabs.",
+        resumable=True,
+    )
+    check_columns: bool = setting(
+        True,
+        "Refuse a row that a stray separator may have shifted, and a column of ids.",
+        resumable=True,
+    )
+    encoding: str = setting("utf-8", "The encoding of the files.", resumable=True)
+    max_length: int = setting(
+        100, "Drop training pairs with more tokens on a side.", at_least=1, at_most=MAX_TOKENS
+    )
+    cache_dir: str | None = setting(
+        None, "Where tokenized corpora are kept. Unset: the user's cache.", resumable=True
+    )
+
+    def with_absolute_paths(self) -> Self:
+        """The same files, named so that they are found from any folder."""
+        names = [f"{split}_{kind}" for split in Splits._fields for kind in FILE_KINDS]
+        paths: dict[str, Any] = {
+            name: getattr(self, name) for name in [*names, "mixture", "cache_dir"]
+        }
+        paths = {name: str(locate(path).absolute()) for name, path in paths.items() if path}
+        return dataclasses.replace(self, **paths)
