@@ -51,7 +51,13 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
         "dropout": PieceDropout(tokenizers.target, rate) if rate else None,
     }
     if not isinstance(corpus, Corpora):
-        return Batches(*encoded[0][:2], **options)
+        (texts, translations, _), prefix = (
+            encoded[0],
+            tokenizers.prefix(),
+        )  # A model's sole language.
+        return Batches(
+            JoinedSentences([texts], [prefix]) if prefix else texts, translations, **options
+        )
 
     entries = [part.entry for part in corpus.parts]
     prefixes = [tokenizers.prefix(x.target_language, x.tag) for x in entries]
