@@ -51,13 +51,10 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
         "dropout": PieceDropout(tokenizers.target, rate) if rate else None,
     }
     if not isinstance(corpus, Corpora):
-        (texts, translations, _), prefix = (
-            encoded[0],
-            tokenizers.prefix(),
-        )  # A model's sole language.
-        return Batches(
-            JoinedSentences([texts], [prefix]) if prefix else texts, translations, **options
-        )
+        texts, translations, _ = encoded[0]
+        if prefix := tokenizers.prefix():  # The starting model's sole language.
+            texts = JoinedSentences([texts], [prefix])
+        return Batches(texts, translations, **options)
 
     entries = [part.entry for part in corpus.parts]
     prefixes = [tokenizers.prefix(x.target_language, x.tag) for x in entries]
