@@ -201,9 +201,8 @@ class Translator:
         return self.tokenizers.prefix(config.target_language, config.tag)
 
     def _source_pieces(self, line: str, config: DecodeConfig) -> list[str]:
-        return self.tokenizers.source.pieces(self._prefix(config)) + self.tokenizers.source.split(
-            line
-        )
+        tokenizer = self.tokenizers.source
+        return [*tokenizer.pieces(self._prefix(config)), *tokenizer.split(line)]
 
     def _target_pieces(self, line: str) -> list[str]:
         return [*self.tokenizers.target.split(line), SPECIAL_PIECES[EOS]]
@@ -213,10 +212,8 @@ class Translator:
     ) -> Iterator[PairScore]:
         if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
             raise UserError("Give pairs of a source and a target, such as zip(sources, targets).")
-        lines, prefix = (
-            [list(_clean(side)) for side in zip(*pairs, strict=True)],
-            self._prefix(config),
-        )
+        lines = [list(_clean(side)) for side in zip(*pairs, strict=True)]
+        prefix = self._prefix(config)
         sources = [prefix + ids for ids in self.tokenizers.source.encode_many(lines[0])]
         targets = self.tokenizers.target.encode_many(lines[1])
         fits = [max(map(len, pair)) <= MAX_TOKENS for pair in zip(sources, targets, strict=True)]

@@ -40,7 +40,10 @@ def test_the_manuals_links_and_named_tests_exist():
             anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
             assert anchor in anchors, (page, anchor)
         for name in re.findall(r"`(test_\w+)`", text):
-            assert f"def {name}(" in tests or name in ("test_2016_flickr", "test_sets"), (page, name)
+            assert f"def {name}(" in tests or name in ("test_2016_flickr", "test_sets"), (
+                page,
+                name,
+            )
 
 
 @pytest.mark.parametrize("name", EXPECTED["models"])

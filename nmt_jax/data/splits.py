@@ -1,5 +1,6 @@
 """From the data settings to training, dev and test pairs."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -119,10 +120,11 @@ def _named(name: str, config: DataConfig) -> dict[str, list[Pair]] | _Mixed:
 
 def _clean(pairs: Iterable[Sequence[str]]) -> list[Pair]:
     """With their lines as a file would give them."""
-    pairs = list(pairs) if isinstance(pairs, Iterable) else []
-    if not pairs or any(isinstance(x, str) or len(x) != 2 for x in pairs):
-        raise UserError("Pairs must be a list of (source, target), with at least one.")
-    return [Pair(*map(clean_line, pair)) for pair in pairs]
+    with contextlib.suppress(TypeError, AttributeError):
+        rows = list(pairs)
+        if rows and not any(isinstance(row, str) for row in rows):
+            return [Pair(*map(clean_line, row)) for row in rows]
+    raise UserError("Pairs must be a list of (source, target) strings, with at least one.")
 
 
 def _write_split(read: Reader, missing: list[str], folder: Path) -> None:

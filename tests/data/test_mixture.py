@@ -74,6 +74,8 @@ def test_a_data_set_can_be_a_mixture_of_pairs_in_memory(tmp_path):
         (A + "temperature = 2", "belongs at the top"),
         ("temperature = 2\n" + A + "weight = 1", "not both"),
         ('temperature = "hot"\n' + A, "must be a number"),
+        ('[[train]]\npairs = ["sí"]', "list of (source, target) strings"),
+        ("[[train]]\npairs = [[1, 2]]", "list of (source, target) strings"),
         (A + 'name = "toy-es-en"', "Give source and target, or"),
         (A + '[dev]\nsource = "a.es"', "needs a name"),
         (A + '[dev."../x"]\nname = "toy-es-en"', "letters, digits"),
