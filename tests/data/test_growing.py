@@ -8,7 +8,7 @@ from nmt_jax.data.tokenizers.base import UNK
 from nmt_jax.data.tokenizers.wordpiece import UsersPieces
 from tests.tiny import toy_splits, toy_tokenizers
 
-KINDS = ["wordpiece", "sentencepiece", "word", "char", "mixed", "tokens", "cs224n"]
+KINDS = ["wordpiece", "unigram", "sentencepiece", "word", "char", "mixed", "tokens", "cs224n"]
 RUSSIAN = [("кот спит дома", "кот и пёс"), ("пёс спит", "дома спит кот")] * 20
 
 
@@ -47,7 +47,7 @@ def test_a_new_script_gets_tokens_and_old_ids_stay(kind):
         assert after.pieces(range(len(before))) == before.pieces(range(len(before)))
         assert after.encode(known) == before.encode(known)
         assert after.decode(after.encode(line)) == line
-        assert UNK in before.encode(line) or len(after.encode(line)) == 3
+        assert UNK in before.encode(line) or len(after.encode(line)) < len(before.encode(line)) / 3
     assert new.prefix() == old.prefix() == [len(tokenizers(kind).source)]
 
 

@@ -40,15 +40,17 @@ def test_each_segmentation_has_its_hand_worked_probability():
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.9])
-def test_the_text_stays_the_same_and_fits_the_width(rate):
-    tokenizer = toy_tokenizers().source
+@pytest.mark.parametrize("kind", ["wordpiece", "unigram"])
+def test_the_text_stays_the_same_and_fits_the_width(kind, rate):
+    tokenizer = toy_tokenizers(kind).source
     lines = [line for pair in toy_splits().train[:100] for line in pair] + ODD_LINES
     usual = tokenizer.encode_many(lines)
     width = max(map(len, usual))
     found = sampled(tokenizer, rate, usual, width)
     assert list(map(tokenizer.decode, found)) == lines
     assert max(map(len, found)) == width
-    assert sum(map(len, found)) > (1 + rate / 2) * sum(map(len, usual))
+    can_be_cut = 1 / 2 if kind == "wordpiece" else 1 / 4  # A unigram piece need not have halves.
+    assert sum(map(len, found)) > (1 + rate * can_be_cut) * sum(map(len, usual))
 
 
 @pytest.mark.parametrize("size", [{"tokens": 300}, {"sentences": 16, "group_by_length": False}])
