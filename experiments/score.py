@@ -33,10 +33,8 @@ logger = logging.getLogger("nmt_jax")
 
 def main(argv: Sequence[str]) -> None:
     arguments = Arguments(__doc__)
-    add, model_help = (
-        arguments.add,
-        "A model, a workdir or builtin:es-en. Repeat it for an ensemble.",
-    )
+    add = arguments.add
+    model_help = "A model, a workdir or builtin:es-en. Repeat it for an ensemble."
     add(flags.DEFINE_multi_string, "model_dir", [], model_help, required=True)
     add(one_file, "source", None, "Sentences, one a line. It may be compressed.", required=True)
     add(one_file, "target", None, "Their translations, line by line.", required=True)

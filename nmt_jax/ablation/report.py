@@ -26,10 +26,8 @@ def make_report(
     """Each cell is compared with the baseline. In a grid, also with its `matched` cell: the one
     that differs from it only by having the baseline's value of the first varied setting."""
     references = cells[0].references(split, index)
-    tokenizer = (
-        cells[0].sets(split)[index].entry.bleu_tokenizer
-        or cells[0].config.evaluation.bleu_tokenizer
-    )
+    config = cells[0].config.update(cells[0].sets(split)[index].scoring)
+    tokenizer = config.evaluation.bleu_tokenizer
     scores = [
         {metric: _resampled(runs, references, metric, tokenizer) for metric in SCORES}
         for runs in outcomes

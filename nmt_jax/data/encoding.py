@@ -13,14 +13,13 @@ import numpy as np
 
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Sides, by_side, with_progress
-from nmt_jax.data.tokenizers.base import TOKENIZERS, TokenizerConfig, Tokenizers
+from nmt_jax.data.tokenizers.base import RUN_SETTINGS, TOKENIZERS, TokenizerConfig, Tokenizers
 from nmt_jax.data.workers import CHUNK, in_parallel
 from nmt_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _SIDES = "source", "target"
-_NOT_LEARNT_FROM = "dropout", "new_tokens"
 
 
 class Sentences:
@@ -57,7 +56,7 @@ def learn_tokenizers(corpus: Corpus, config: TokenizerConfig, cache: Cache) -> T
         for name, content in Tokenizers.train(corpus, config).to_files().items():
             (folder / name).write_bytes(content)
 
-    learnt_from = {name: x for name, x in config.flatten().items() if name not in _NOT_LEARNT_FROM}
+    learnt_from = {name: x for name, x in config.flatten().items() if name not in RUN_SETTINGS}
     folder = cache.entry("tokenizer", [corpus.digest, learnt_from], build)
     files = {name: (folder / name).read_bytes() for name in Tokenizers.file_names(config.kind)}
     return Tokenizers.from_files(config.kind, files)

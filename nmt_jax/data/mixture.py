@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from nmt_jax.config import Settings, setting
-from nmt_jax.data.config import DataConfig
+from nmt_jax.data.config import FILE_KINDS, DataConfig
 from nmt_jax.data.corpus import Corpus, Pair, Splits
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
@@ -23,7 +23,6 @@ Description = Mapping[str, Any]
 Load = Callable[[DataConfig, Any, Sequence[str]], dict[str, Any]]
 """From one corpus's settings, or its pairs, to the splits that are asked for."""
 
-_FILES = "source", "target", "tsv"
 _HOW_TO_READ = "format", "columns", "header", "separator", "quoted", "check_columns", "encoding"
 _NAME = re.compile(r"[\w-]{1,64}")  # It becomes part of a file's name, or of a token.
 _MOST_ENTRIES = 1000
@@ -167,13 +166,15 @@ def _entry(table: Mapping[str, Any], split: str, config: DataConfig) -> tuple[En
     entry = Entry().update({x: table[x] for x in table if x not in (*_HOW_TO_READ, "pairs")})
     for key in {"target_language", "tag", "label"} & table.keys():
         _check_name(f"The {key}", getattr(entry, key) or "")
-    origins = [x for x in (*_FILES, "name") if getattr(entry, x)] + ["pairs"] * ("pairs" in table)
+    origins = [x for x in (*FILE_KINDS, "name") if getattr(entry, x)] + ["pairs"] * (
+        "pairs" in table
+    )
     if origins not in (["source", "target"], ["tsv"], ["name"], ["pairs"]):
         raise UserError("Give source and target, or only tsv, or only name.")
     folder = locate(config.mixture).parent if config.mixture else locate(".")
     changes = {x: getattr(config, x) for x in (*_HOW_TO_READ, "cache_dir")}
     changes |= {x: table[x] for x in _HOW_TO_READ if x in table} | {"name": entry.name}
-    for kind in (x for x in _FILES if x in origins):
+    for kind in (x for x in FILE_KINDS if x in origins):
         changes[f"{split}_{kind}"] = _beside(folder, getattr(entry, kind))
     return entry, DataConfig().update(changes)
 

@@ -16,7 +16,7 @@ from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import learn_tokenizers
 from nmt_jax.data.mixture import parts_of
-from nmt_jax.data.tokenizers.base import SPECIAL_PIECES
+from nmt_jax.data.tokenizers.base import RUN_SETTINGS, SPECIAL_PIECES
 from nmt_jax.errors import UserError
 from nmt_jax.memory import release_freed_memory
 from nmt_jax.models import Model, ModelConfig, initialize
@@ -156,9 +156,7 @@ def _with_network(config: RunConfig, model: ModelConfig, tokenizer: TokenizerCon
     """The run with another model's network. Dropout stays its own, and it may add clipping."""
     clipping = model.clipping or config.model.clipping
     model = dataclasses.replace(model, dropout=config.model.dropout, clipping=clipping)
-    tokenizer = tokenizer.update(
-        {x: getattr(config.tokenizer, x) for x in ("dropout", "new_tokens")}
-    )
+    tokenizer = tokenizer.update({x: getattr(config.tokenizer, x) for x in RUN_SETTINGS})
     config = dataclasses.replace(config, model=model, tokenizer=tokenizer)
     config.check_pipelines()
     check_network(config.model)

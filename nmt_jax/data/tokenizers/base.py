@@ -26,6 +26,7 @@ MAX_TOKENS = 1024  # In one sentence, for training and for translation.
 SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
 MOST_PIECES = 10**6  # In a vocabulary.
 _TRIED_PAIRS, _MOST_UNKNOWN = 1000, 0.2  # With a user's own vocabulary.
+RUN_SETTINGS = "dropout", "new_tokens"  # Of `TokenizerConfig`: no vocabulary is learnt from these.
 RESERVED = re.compile(r"<(to|tag) [\w-]+>")  # No piece of text has a space between letters.
 
 TOKENIZERS: "Registry[type[Tokenizer]]" = Registry(
