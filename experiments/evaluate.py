@@ -21,8 +21,10 @@ from nmt_jax.bundle import BundleConfig
 from nmt_jax.data.corpus import check_aligned
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.decoding.config import as_output
-from nmt_jax.evaluation import metrics
+from nmt_jax.evaluation import metrics, share_kept, share_repeating
 from nmt_jax.evaluation.significance import over_sentences, resample
+
+_FAULTS = {"kept": share_kept, "repeating": share_repeating}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -37,12 +39,12 @@ def main(argv: Sequence[str]) -> None:
     )
     add(texts, "hypothesis", [], "A system's translations. Others are tested against the first.")
     add(texts, "model_dir", [], "Or a model that translates --source. Repeat it for an ensemble.")
-    add(one_file, "source", None, "The sentences for --model_dir.")
+    add(one_file, "source", None, "The sentences for --model_dir, kept and repeating.")
     add(text, "encoding", "utf-8", "The encoding of the files.")
     add(text, "hypothesis_encoding", None, "That of --hypothesis. Unset: --encoding.")
     metric_help = (
-        "bleu, chrf, ter, lowercase_bleu or course_bleu. "
-        "Unset: the first two, and the last for a course model."
+        "bleu, chrf, ter, lowercase_bleu, course_bleu, kept or repeating. "
+        "Unset: the first two, and course_bleu for a course model."
     )
     add(texts, "metric", [], metric_help)
     add(text, "bleu_tokenizer", None, "One of sacreBLEU's, such as zh. Unset: the model's, or 13a.")
@@ -52,7 +54,12 @@ def main(argv: Sequence[str]) -> None:
     add(flags.DEFINE_enum, "format", "text", ["text", "json"], format_help)
     arguments.add_settings(DecodeConfig, show_defaults=False)
     given = arguments.parse(argv)
-    if not bool(given.model_dir) == bool(given.source) != bool(given.hypothesis):
+    chosen = [name for names in given.metric for name in names.lower().split(",")]
+    faults = [name for name in _FAULTS if name in chosen]
+    if faults and not given.source:
+        raise UserError(f"--metric={faults[0]} needs --source.")
+    searches = bool(given.model_dir)
+    if searches == bool(given.hypothesis) or (searches != bool(given.source) and not faults):
         raise UserError("Give either --hypothesis, or --model_dir with --source.")
     if given.hypothesis and (search := [x for x, _ in arguments.changes if x != "remove_bpe"]):
         raise UserError(f"--{search[0]} needs --model_dir: a file is not searched.")
@@ -60,8 +67,9 @@ def main(argv: Sequence[str]) -> None:
     references, *others = (read_sentences(x, given.encoding) for x in given.reference)
     encodings = given.hypothesis_encoding, given.encoding
     texts_by_path = [(x, read_hypotheses(x, *encodings)) for x in given.hypothesis]
-    texts_by_path = texts_by_path or [(given.source, read_sentences(given.source, given.encoding))]
-    for path, lines in (*texts_by_path, *zip(given.reference[1:], others, strict=True)):
+    sources = read_sentences(given.source, given.encoding) if given.source else []
+    files = [(given.source, sources)] * bool(given.source) + texts_by_path
+    for path, lines in (*files, *zip(given.reference[1:], others, strict=True)):
         check_aligned(path, lines, given.reference[0], references)
 
     translator = Translator.load(given.model_dir) if given.model_dir else None
@@ -69,14 +77,12 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = given.bleu_tokenizer or config.evaluation.bleu_tokenizer
     decode = config.decode.update(arguments.changes)
     references, *others = (as_output(lines, decode) for lines in (references, *others))
-    chosen = [name for names in given.metric for name in names.lower().split(",")]
-    chosen = chosen or list(
-        metrics.default_metrics(translator.tokenizers.kind if translator and not others else None)
-    )
+    kind = translator.tokenizers.kind if translator and not others else None
+    chosen = [x for x in chosen or metrics.default_metrics(kind) if x not in faults]
     metrics.evaluate([""], [""], metrics=chosen, bleu_tokenizer=tokenizer)  # Refuses bad flags now.
     metrics.warn_of_unspaced_text(references, tokenizer, "--bleu_tokenizer")
     if translator:
-        hypotheses = translator.translate(texts_by_path[0][1], **dict(arguments.changes))
+        hypotheses = translator.translate(sources, **dict(arguments.changes))
         texts_by_path = [(" + ".join(given.model_dir), hypotheses)]
     else:
         texts_by_path = [(path, as_output(lines, decode)) for path, lines in texts_by_path]
@@ -85,6 +91,7 @@ def main(argv: Sequence[str]) -> None:
     systems = []
     for name, lines in texts_by_path:
         scores = metrics.evaluate(lines, references, metrics=chosen, **how)
+        scores |= {x: _FAULTS[x](sources, lines) for x in faults}
         if given.by_length:
             scores["by_length"] = metrics.bleu_by_length(
                 lines, references, width=given.by_length, **how
@@ -106,6 +113,11 @@ def main(argv: Sequence[str]) -> None:
 
 def _describe(scores: dict[str, Any]) -> Iterator[str]:
     yield from metrics.describe_scores(scores)
+    if "kept" in scores:
+        share = "none to keep" if scores["kept"] is None else f"{scores['kept']:.1f}% kept"
+        yield f"Numbers, addresses, placeholders, code, tags and emoji: {share}"
+    if "repeating" in scores:
+        yield f"Lines that repeat a phrase: {scores['repeating']:.1f}%"
     for metric, name in metrics.OF_SACREBLEU.items():
         if found := scores.get(f"{metric}_difference"):
             interval = "{value:+.2f} from the first (95%: {low:+.2f} to {high:+.2f}), p = {p:.3f}"

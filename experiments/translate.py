@@ -1,4 +1,4 @@
-"""Translates text, one sentence a line.
+"""Translates text, line by line.
 
   echo "¿Dónde está la estación?" | python -m experiments.translate --model_dir=builtin:es-en
 
@@ -9,7 +9,6 @@ given takes the model's value.
 
 import json
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,8 @@ from experiments.arguments import Arguments, one_file
 from experiments.outputs import open_output
 from nmt_jax import Translation, Translator, UserError
 from nmt_jax.bundle import find_bundle
+from nmt_jax.data.glossary import read_glossary
+from nmt_jax.data.links import format_links
 from nmt_jax.data.text import STANDARD_STREAM, stream_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation.plots import plot_attention
@@ -28,6 +29,7 @@ from nmt_jax.files import contents, locate
 logger = logging.getLogger("nmt_jax")
 
 _MOST_PICTURES = 100
+_PAUSE = 0.02  # Seconds.
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,6 +52,9 @@ def main(argv: Sequence[str]) -> None:
     add(text, "encoding", "utf-8", "The encoding of the input.")
     add(flags.DEFINE_integer, "nbest", 1, "Translations, or samples, of each line.")
     add(choice, "format", "text", ["text", "jsonl"], "jsonl adds scores and pieces.")
+    add(flags.DEFINE_bool, "alignment", False, "Add i-j links between words to JSON Lines.")
+    add(one_file, "glossary", None, "A TSV file of source terms, and what each must come out as.")
+    add(text, "glossary_encoding", "utf-8", "The encoding of that file.")
     pictures_help = f"Draw attention for the first {_MOST_PICTURES} lines, as PNGs in a new folder."
     add(one_file, "attention_dir", None, pictures_help)
     arguments.add_settings(DecodeConfig, show_defaults=False)
@@ -58,16 +63,20 @@ def main(argv: Sequence[str]) -> None:
     pictures = locate(given.attention_dir) if given.attention_dir else None
     if pictures and contents(pictures):
         raise UserError(f"{pictures} is not empty. Give a new folder for the pictures.")
+    if given.alignment and given.format != "jsonl":
+        raise UserError("--alignment needs --format=jsonl. The command align writes links alone.")
     translator = Translator.load(given.model_dir)
     options: dict[str, Any] = dict(arguments.changes, attention=pictures is not None)
-    at_terminal = given.input == STANDARD_STREAM and sys.stdin.isatty()
-    if at_terminal or options.get("batch_size") == "1":
-        options["window"] = 1  # A person or a program may be waiting for each line.
+    if given.glossary:
+        options["glossary"] = read_glossary(given.glossary, given.glossary_encoding)
+    if given.input == STANDARD_STREAM or not locate(given.input).is_file():
+        options["pause"] = _PAUSE  # A person or a program may be waiting for an answer.
     sources = stream_lines(given.input, given.encoding)
-    results = translator.stream(sources, nbest=given.nbest, **options)
+    results = translator.stream(sources, nbest=given.nbest, alignment=given.alignment, **options)
     cut_off = 0
     models = [x for model in given.model_dir for x in contents(find_bundle(model))]
-    with open_output(given.output, [given.input, *models, *arguments.files_read]) as output:
+    inputs = [*filter(None, [given.input, given.glossary]), *models, *arguments.files_read]
+    with open_output(given.output, inputs) as output:
         for number, found in enumerate(results, start=1):
             lines = _as_json(found) if given.format == "jsonl" else _as_text(found, given.nbest)
             output.write(f"{lines}\n".encode())
@@ -93,7 +102,11 @@ def _as_text(found: Sequence[Translation], nbest: int) -> str:
 def _as_json(found: Sequence[Translation]) -> str:
     fields = "text", "score", "log_prob", "finished", "pieces"
     nbest = [{name: getattr(translation, name) for name in fields} for translation in found]
-    return json.dumps({"text": found[0].text, "nbest": nbest}, ensure_ascii=False)
+    record: dict[str, Any] = {"text": found[0].text}
+    for own, translation in zip([record, *nbest], [found[0], *found], strict=True):
+        if translation.alignment is not None:
+            own["alignment"] = format_links(translation.alignment)
+    return json.dumps(record | {"nbest": nbest}, ensure_ascii=False)
 
 
 if __name__ == "__main__":

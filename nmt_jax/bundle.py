@@ -18,6 +18,7 @@ from flax import traverse_util
 from nmt_jax.buckets import Location
 from nmt_jax.config import Settings, describe, setting
 from nmt_jax.data import Tokenizers
+from nmt_jax.data.tokenizers.pair import DICTIONARY
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.errors import UserError
 from nmt_jax.evaluation.metrics import EvaluationConfig
@@ -52,6 +53,9 @@ class BundleConfig(Settings):
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     evaluation: EvaluationConfig = dataclasses.field(default_factory=EvaluationConfig)
     int8: bool = setting(False, "Whether the weights are in 8 bits.")
+    usual_length: int | None = setting(
+        None, "The tokens that 99% of its training sources stay within.", at_least=1
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,6 +147,7 @@ class Bundle:
             kind, config = description["tokenizer"], BundleConfig().update(description["settings"])
             names = Tokenizers.file_names(kind)
         with _reading(folder / " or ".join(names)):
+            names += [DICTIONARY] * (folder / DICTIONARY).exists()
             files = {name: (folder / name).read_bytes() for name in names}
             tokenizers = Tokenizers.from_files(kind, files)
         empty = cls(config, {}, tokenizers)
@@ -160,7 +165,10 @@ class Bundle:
 def model_for(config: ModelConfig, tokenizers: Tokenizers) -> Model:
     """The model for these vocabularies."""
     config = for_tokenizer(config, tokenizers.source is tokenizers.target)
-    return build_model(config, len(tokenizers.source), len(tokenizers.target))
+    model = build_model(config, len(tokenizers.source), len(tokenizers.target))
+    if config.copy and tokenizers.source is not tokenizers.target:
+        return model.clone(target_ids=tokenizers.target_ids())
+    return model
 
 
 def for_tokenizer(config: ModelConfig, shared: bool) -> ModelConfig:
@@ -230,6 +238,8 @@ def _read_weights(path: Path, forms: list[Variables], beside: dict[str, Any]) ->
         fitting = (x for x in forms if len(jax.tree.leaves(x)) == len(declared))
         check_weights(declared, next(fitting, forms[0]))
         for name, theirs in json.loads(archive.zip.comment or "{}").items():
+            if name == DICTIONARY and name not in beside:
+                raise UserError(f"These weights were saved with a {name}, which is missing.")
             if beside.get(name, theirs) != theirs:
                 raise UserError(
                     f"These weights were saved with another {name} than the one beside them. "

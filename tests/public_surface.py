@@ -22,6 +22,7 @@ MODULES = [
     "data",
     "decoding",
     "evaluation",
+    "exporting",
     "importers",
     "models",
 ]

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tests.outside_model  # noqa: F401
-from nmt_jax import Translator, UserError, inference, memory
+from nmt_jax import Translator, UserError, memory
+from nmt_jax.inference import runner as inference
 from nmt_jax.training import train
 from tests.tiny import random_bundle, tiny_run
 

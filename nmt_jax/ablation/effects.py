@@ -54,6 +54,8 @@ def _idle(config: RunConfig) -> Iterator[tuple[str, str]]:
         yield "tokenizer.vocab_size tokenizer.min_count", "--tokenizer.file gives the vocabulary"
     elif not TOKENIZERS[config.tokenizer.kind].shared:
         yield "model.share_embeddings", "each side has its own vocabulary"
+    if not config.data.train_alignments:
+        yield "objective.guidance", "there are no alignments"
     if config.train.model_parallel == 1:
         yield "train.pipeline_pieces", "there is one stage"
     if config.schedule.sgd_from is None:

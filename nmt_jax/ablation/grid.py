@@ -165,9 +165,13 @@ def _make_cell(
     config = config.update({"train.score_test": False, "train.precision": precision})
     config.check()
     check_network(config.model)
-    splits = splits_of(dataclasses.replace(config.data, max_length=DataConfig.max_length))
+    splits = splits_of(
+        dataclasses.replace(config.data, max_length=DataConfig.max_length, train_alignments=None)
+    )
     settings = effective_settings(config)
     search = {name: settings.pop(name) for name in list(settings) if name.startswith("decode.")}
     del settings["train.seed"]
     trained = dataclasses.replace(config, decode=base.decode)
-    return Cell(values, trained, config.decode, splits, settings | corpus_digests(splits), search)
+    return Cell(
+        values, trained, config.decode, splits, settings | corpus_digests(config, splits), search
+    )

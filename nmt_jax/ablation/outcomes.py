@@ -10,7 +10,6 @@ from typing import Any
 
 from nmt_jax.ablation.grid import Cell
 from nmt_jax.bundle import Bundle
-from nmt_jax.data.mixture import Part
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import write_lines
@@ -46,7 +45,7 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str, index: int = 0) 
         return Outcome(seed, run, "unfinished")
     try:
         bundle = Bundle.load(run.model)
-        scored = _score(cell, bundle, run, split, cell.sets(split)[index])
+        scored = _score(cell, bundle, run, split, index)
     except UserError as error:
         return Outcome(seed, run, "failed", str(error))
 
@@ -65,8 +64,9 @@ def outcome_of(cell: Cell, seed: int, run: Workdir, split: str, index: int = 0) 
     return Outcome(seed, run, status, reason, scored["hypotheses"], figures, metrics)
 
 
-def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str, part: Part) -> dict[str, Any]:
+def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str, index: int) -> dict[str, Any]:
     """Kept beside the run, not in it, so that a finished workdir never changes."""
+    part = cell.sets(split)[index]
     pairs = part.pairs
     key = json.dumps(
         [cell.search | part.scoring, pairs, run.results.read_bytes().decode()]
@@ -75,11 +75,11 @@ def _score(cell: Cell, bundle: Bundle, run: Workdir, split: str, part: Part) -> 
     path, hypotheses = run.path.with_name(name), []
     with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged one is made again.
         return json.loads(path.read_bytes())
-    if split == "dev" and cell.decode == bundle.config.decode:
+    # Only the first dev set's language and tag are sure to be those that the run had.
+    if (split, index) == ("dev", 0) and cell.decode == bundle.config.decode:
         with contextlib.suppress(UserError):
-            name = f"dev.{part.label}".strip(".")
-            if read_lines(run.text(name, "source")) == [pair.source for pair in pairs]:
-                hypotheses = read_lines(run.text(name, "hypothesis"))
+            if read_lines(run.text(split, "source")) == [pair.source for pair in pairs]:
+                hypotheses = read_lines(run.text(split, "hypothesis"))
     config = dataclasses.replace(bundle.config, decode=cell.decode)
     bundle = for_set(dataclasses.replace(bundle, config=config), part)
     if len(hypotheses) != len(pairs):

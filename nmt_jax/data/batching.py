@@ -69,7 +69,8 @@ class Batches:
     `group_by_length` false, which needs `sentences`, each batch is a uniform sample. Widths are
     multiples of `multiple`, and so are the most rows that fit in `tokens`. With `dropout`, widths
     leave room for the pieces that it usually adds. With a `sampler`, an epoch has the pairs that
-    it draws, and `passes` says how often that goes through each corpus.
+    it draws, and `passes` says how often that goes through each corpus. A `guide` adds to each
+    batch, from the numbers of its pairs.
     """
 
     def __init__(
@@ -86,15 +87,17 @@ class Batches:
         dropout: PieceDropout | None = None,
         sampler: Callable[[np.ndarray, int], np.ndarray] | None = None,
         passes: Mapping[str, float] | None = None,
+        guide: Callable[[Batch, Any], Any] | None = None,
     ) -> None:
         self._drawn, self.passes = sampler or (lambda indices, epoch: indices), passes or {}
         self._sources, self._targets, self._seed = sources, targets, seed
-        self.sides, self._dropout = (sources, targets), dropout
+        self.sides, self._dropout, self._guide = (sources, targets), dropout, guide
         self._tokens, self._sentences, self._grouped = tokens or 0, sentences, group_by_length
         lengths = [dropout.usual_lengths(x) if dropout else x.lengths for x in self.sides]
         self._lengths = np.stack([lengths[0], lengths[1] + 1], axis=1)
         first = sampler(np.arange(len(self._lengths)), 0) if sampler else slice(None)
         self.tokens = self._lengths[first].sum(axis=0, dtype=np.int64)  # Of each side, in an epoch.
+        self.usual_length = int(np.quantile(sources.lengths, 0.99, method="higher"))
         self.pairs, self._multiple = len(self._lengths[first]), multiple
         self._lengths += -self._lengths % multiple
         if group_by_length:
@@ -122,7 +125,8 @@ class Batches:
             targets = self._dropout(self._targets.take(members), widths[1] - 1, rng)[ours]
         else:
             sources, targets = (side.take(members[ours]) for side in self.sides)
-        return make_batch(sources, targets, rows, widths)
+        batch = make_batch(sources, targets, rows, widths)
+        return self._guide(batch, members[ours]) if self._guide else batch
 
     def shapes(self, epoch: int) -> list[tuple[int, ...]]:
         """The rows and the two widths of each batch."""

@@ -59,6 +59,10 @@ class DataConfig(Settings):
         "train_target",
         "train_tsv",
     )
+    train_alignments: str | None = _file(
+        "An aligner's i-j links for each training pair. They guide attention, and give a word "
+        "model its dictionary."
+    )
     dev_source: str | None = _file("Sentences that choose the best model.", "dev_tsv")
     dev_target: str | None = _file("Their translations.", "dev_tsv")
     dev_tsv: str | None = _file("Or both in one file.", "dev_source", "dev_target")
@@ -102,7 +106,8 @@ class DataConfig(Settings):
         """The same files, named so that they are found from any folder."""
         names = [f"{split}_{kind}" for split in Splits._fields for kind in FILE_KINDS]
         paths: dict[str, Any] = {
-            name: getattr(self, name) for name in [*names, "mixture", "cache_dir"]
+            name: getattr(self, name)
+            for name in [*names, "mixture", "train_alignments", "cache_dir"]
         }
         paths = {name: str(locate(path).absolute()) for name, path in paths.items() if path}
         return dataclasses.replace(self, **paths)

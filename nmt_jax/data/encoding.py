@@ -13,7 +13,8 @@ import numpy as np
 
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Sides, by_side, with_progress
-from nmt_jax.data.tokenizers.base import RUN_SETTINGS, TOKENIZERS, TokenizerConfig, Tokenizers
+from nmt_jax.data.tokenizers.base import RUN_SETTINGS, TOKENIZERS, TokenizerConfig
+from nmt_jax.data.tokenizers.pair import Tokenizers
 from nmt_jax.data.workers import CHUNK, in_parallel
 from nmt_jax.errors import UserError
 

@@ -55,6 +55,15 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
     return load_mixture(description, config, load, _load(config, {}, ()))
 
 
+def given_pairs(config: DataConfig) -> Iterable[Pair] | None:
+    """All the pairs of the user's training files, if there are any, before some are held out."""
+    if not (read := _reader(config, "train", {})):
+        return None
+    if not _stamps([locate(path) for path in _paths(config, "train") if path]):
+        raise UserError("--data.train_alignments needs training files that can be read twice.")
+    return read()
+
+
 def _load(
     config: DataConfig, ready: dict[str, list[Pair]], wanted: Sequence[str]
 ) -> dict[str, Any]:

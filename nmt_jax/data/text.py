@@ -89,7 +89,8 @@ def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
     kind = compression_of(path)
     try:
         if path == STANDARD_STREAM:
-            yield sys.stdin.buffer
+            stdin = sys.stdin  # Held, so that Python's exit cannot close it under a reading thread.
+            yield stdin.buffer
         else:
             with locate(path).open("rb") as file, compressed(file, path, "rb") as content:
                 yield content

@@ -56,6 +56,14 @@ class DecodeConfig(Settings):
     remove_bpe: bool = _search(False, "Join `un@@ do` into `undo`, in output and in references.")
     target_language: str | None = _search(None, "Which of the model's languages to write.")
     tag: str | None = _search(None, "Mark each source with one of the tags of the model's mixture.")
+    split_sentences: bool = _search(False, "Translate each sentence of a line on its own.")
+    source_language: str | None = _search(
+        None, "Whose abbreviations end no sentence, as a code such as es. Unset: English's."
+    )
+    keep_verbatim: bool = _search(
+        False, "Carry numbers, addresses, placeholders, code, tags and emoji over unchanged."
+    )
+    fold_capitals: bool = _search(False, "Read words in capitals in their usual case.")
 
     def length_cap(self, source_length: int) -> int:
         """The most output tokens, EOS included, for a source of this many."""

@@ -48,6 +48,7 @@ class ModelConfig(Settings):
         True, "One embedding for source and target, if they have one vocabulary."
     )
     tie_embeddings: bool = setting(True, "Use the target embedding as the output layer too.")
+    copy: bool = setting(False, "A pointing network: mix the softmax with copying by attention.")
     dropout: float = setting(0.2, "Share of units dropped in training.", at_least=0, below=1)
     clipping: bool = setting(
         False, "GNMT's bounds on states and logits, which prepare a model for 8 bits."

@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from nmt_jax.errors import UserError
 from nmt_jax.models.config import ARCHITECTURES, ModelConfig
+from nmt_jax.models.copying import Copying
 from nmt_jax.models.layers.linear import Layer
 from nmt_jax.models.layers.roles import Path, Role, usual_role
 from nmt_jax.models.protocol import Model, Variables
@@ -24,7 +25,8 @@ def build_model(config: ModelConfig, source_vocab_size: int, target_vocab_size: 
     """The Flax module that `config` describes."""
     if config.share_embeddings and source_vocab_size != target_vocab_size:
         raise UserError("share_embeddings needs one vocabulary for both sides.")
-    return ARCHITECTURES[config.architecture](config, source_vocab_size, target_vocab_size)
+    cls = Copying if config.copy else ARCHITECTURES[config.architecture]
+    return cls(config, source_vocab_size, target_vocab_size)
 
 
 def check_network(config: ModelConfig) -> None:

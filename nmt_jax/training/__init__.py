@@ -6,6 +6,7 @@ from nmt_jax.training.objectives.likelihood import MaximumLikelihood
 from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
 from nmt_jax.training.objectives.reinforcement import MixedObjective
 from nmt_jax.training.objectives.rewards import register_reward
+from nmt_jax.training.objectives.risk import RiskObjective
 from nmt_jax.training.run import train
 from nmt_jax.training.updates.averaging import average_checkpoints
 from nmt_jax.training.updates.optimizers import register_optimizer
@@ -16,6 +17,7 @@ __all__ = [
     "MixedObjective",
     "Moment",
     "ObjectiveConfig",
+    "RiskObjective",
     "RunConfig",
     "Totals",
     "average_checkpoints",

@@ -10,17 +10,26 @@ from nmt_jax.data.batching import Batches
 from nmt_jax.data.cache import Cache
 from nmt_jax.data.corpus import Corpus, Splits
 from nmt_jax.data.encoding import Encoded, encode_corpus
+from nmt_jax.data.guidance import Guide, linked_pairs
 from nmt_jax.data.mixture import Corpora, Part, Sets, parts_of, within
 from nmt_jax.data.sampling import JoinedSentences, Sampler
 from nmt_jax.data.segmentations import PieceDropout
+from nmt_jax.errors import UserError
 from nmt_jax.training.config import RunConfig
 
 logger = logging.getLogger(__name__)
 
 
-def corpus_digests(splits: Splits[Corpus]) -> dict[str, str]:
+def corpus_digests(config: RunConfig, splits: Splits[Corpus]) -> dict[str, str]:
     """Of the pairs that decide a run's result, and of how a mixture uses them."""
     digests = {"training": splits.train.digest, "dev": Corpus.of(splits.dev.__iter__).digest}
+    if config.data.train_alignments:
+        if isinstance(splits.train, Corpora):
+            raise UserError("--data.train_alignments goes with one corpus, not with a mixture.")
+        total = hashlib.sha256()
+        for _, links in linked_pairs(config.data, splits.train):
+            total.update(repr(links).encode())
+        digests["aligned word"] = total.hexdigest()
     if isinstance(splits.train, Corpora) and isinstance(splits.dev, Sets):
         uses = [(x.entry.weight, x.entry.target_language, x.entry.tag) for x in splits.train.parts]
         weights = [(weight and float(weight), *marks) for weight, *marks in uses]
@@ -54,6 +63,9 @@ def make_batches(config: RunConfig, corpus: Corpus, tokenizers: Tokenizers, pad_
         texts, translations, _ = encoded[0]
         if prefix := tokenizers.prefix():  # The starting model's sole language.
             texts = JoinedSentences([texts], [prefix])
+        if config.is_guided:
+            linked = linked_pairs(config.data, corpus)
+            options["guide"] = Guide(linked, tokenizers, config.data.max_length)
         return Batches(texts, translations, **options)
 
     entries = [part.entry for part in corpus.parts]

@@ -13,7 +13,7 @@ from nmt_jax.files import locate
 from nmt_jax.models import ModelConfig
 from nmt_jax.models.config import ARCHITECTURES
 from nmt_jax.recipes import recipe_settings
-from nmt_jax.training.objectives.protocol import ObjectiveConfig
+from nmt_jax.training.objectives.protocol import OBJECTIVES, ObjectiveConfig
 from nmt_jax.training.objectives.rewards import REWARDS
 from nmt_jax.training.updates.optimizers import OPTIMIZERS, OptimizerConfig
 from nmt_jax.training.updates.schedules import ScheduleConfig
@@ -162,13 +162,23 @@ class RunConfig(Settings):
             {n: str(locate(x).absolute()) for n, x in paths.items() if x and not is_builtin(x)}
         )
 
-    def for_bundle(self) -> BundleConfig:
-        return BundleConfig(model=self.model, decode=self.decode, evaluation=self.evaluation)
+    def for_bundle(self, usual_length: int | None = None) -> BundleConfig:
+        return BundleConfig(
+            model=self.model,
+            decode=self.decode,
+            evaluation=self.evaluation,
+            usual_length=usual_length,
+        )
 
     @property
     def has_horizon(self) -> bool:
         """Whether the run has a length that schedules can count against."""
         return bool(self.schedule.steps or self.train.max_steps or self.train.max_epochs)
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether an aligner's links guide attention."""
+        return bool(self.data.train_alignments and self.objective.guidance)
 
     def check(self) -> None:
         """Refuses settings that are valid alone but not together."""
@@ -177,12 +187,17 @@ class RunConfig(Settings):
             raise UserError("Give --train.batch_tokens or --train.batch_sentences.")
         if not (train.group_by_length or train.batch_sentences):
             raise UserError("--train.group_by_length=false needs --train.batch_sentences.")
-        if self.objective.kind == "mixed" and not train.init_from:
-            raise UserError("The mixed objective refines a trained model. Give --train.init_from.")
+        name = self.objective.kind
+        if self.objective.draws_samples and OBJECTIVES.is_packaged(name) and not train.init_from:
+            raise UserError(
+                f"The {name} objective refines a trained model. Give --train.init_from."
+            )
         if train.init_from and (train.source_vectors or train.target_vectors):
             raise UserError("--train.init_from brings its own embeddings. Give no word vectors.")
         if self.tokenizer.new_tokens and not train.init_from:
             raise UserError("--tokenizer.new_tokens adds to the vocabulary of --train.init_from.")
+        if self.is_guided and self.tokenizer.dropout:
+            raise UserError("--tokenizer.dropout moves the pieces that --objective.guidance links.")
         scorer("bleu", self.evaluation.bleu_tokenizer)  # It may need a package.
         REWARDS[self.objective.reward]  # An unknown name is refused.
         if kind in ("linear", "halving") and not self.has_horizon:
@@ -207,6 +222,10 @@ class RunConfig(Settings):
                 "--train.model_parallel needs the architecture rnmt_plus, gnmt or gnmt_v2. "
                 f"With {name}, it can only be 1."
             )
+        if self.model.copy:
+            return f"--model.copy mixes in a softmax that the stages have divided. {only}"
+        if self.is_guided:
+            return f"--objective.guidance reads attention, which no stage passes on. {only}"
         if self.objective.draws_samples:
             return (
                 f"The {self.objective.kind} objective samples one token at a time, which leaves "

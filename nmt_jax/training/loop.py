@@ -130,7 +130,9 @@ class Loop:
 
     def _bundle(self) -> Bundle:
         variables = self.strategy.fetch(self.state.model_variables)
-        return Bundle(self.config.for_bundle(), variables, self.record.tokenizers)
+        return Bundle(
+            self.config.for_bundle(self.batches.usual_length), variables, self.record.tokenizers
+        )
 
     def _compile(self) -> None:
         """Compiles the shapes of the coming epoch, or of as much of it as the run will reach."""

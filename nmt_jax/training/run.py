@@ -116,7 +116,8 @@ def _finish(loop: Loop, splits: Splits[Corpus]) -> dict[str, Any]:
 
 def _final_scores(config: RunConfig, splits: Splits[Corpus], folder: Workdir) -> dict[str, Any]:
     """Scores the best model with the run's search, which a resume may have changed."""
-    bundle = dataclasses.replace(Bundle.load(folder.model), config=config.for_bundle())
+    bundle = Bundle.load(folder.model)
+    bundle = dataclasses.replace(bundle, config=config.for_bundle(bundle.config.usual_length))
     bundle.save_settings(folder.model)
     results: dict[str, Any] = {}
     for split in ("dev", "test") if config.train.score_test else ("dev",):

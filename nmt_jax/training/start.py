@@ -34,7 +34,7 @@ from nmt_jax.training.storage.workdir import Workdir
 from nmt_jax.training.updates.freezing import describe_frozen
 from nmt_jax.training.updates.optimizers import Optimizer
 from nmt_jax.training.validation import warn_of_swapped_sides
-from nmt_jax.training.vocabulary import check_marks, grown, with_marks
+from nmt_jax.training.vocabulary import check_marks, grown, with_dictionary, with_marks
 from nmt_jax.training.word_vectors import with_word_vectors
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def prepare_loop(
     config: RunConfig, splits: Splits[Corpus], workdir: Workdir, started: float
 ) -> Loop:
     """The loop, ready for its next step. The workdir is only read, so a refusal keeps it."""
-    corpus = corpus_digests(splits)
+    corpus = corpus_digests(config, splits)
     checkpoints = Checkpoints(workdir.checkpoints)
     earlier, origin = checkpoints.latest(), None
     if earlier:
@@ -54,6 +54,7 @@ def prepare_loop(
         raise UserError(f"{workdir.path} has results but no checkpoint. Give a new folder.")
     else:
         config, tokenizers, origin = first_start(config, splits, workdir)
+        tokenizers = with_dictionary(tokenizers, config, splits)
     check_marks(config, splits, tokenizers)
 
     settings, platform = config.train, jax.default_backend()

@@ -9,6 +9,7 @@ import numpy as np
 from nmt_jax.bundle import Bundle, model_for
 from nmt_jax.data import Tokenizers
 from nmt_jax.data.corpus import Corpus, Splits
+from nmt_jax.data.guidance import learn_dictionary, linked_pairs
 from nmt_jax.data.mixture import parts_of, within
 from nmt_jax.models import initialize
 from nmt_jax.training.config import RunConfig
@@ -22,6 +23,14 @@ def with_marks(tokenizers: Tokenizers, splits: Splits[Corpus]) -> Tokenizers:
     """With a reserved token for each target language and tag of the training corpora."""
     entries = [part.entry for part in parts_of(splits.train)]
     return tokenizers.with_reserved([x.target_language for x in entries], [x.tag for x in entries])
+
+
+def with_dictionary(sides: Tokenizers, config: RunConfig, splits: Splits[Corpus]) -> Tokenizers:
+    """With the words of the run's alignments, if it has any, and a use for them."""
+    if not (config.data.train_alignments and sides.target.copies_unknowns):
+        return sides
+    learnt = learn_dictionary(linked_pairs(config.data, splits.train), sides)
+    return dataclasses.replace(sides, dictionary={**sides.dictionary, **learnt})
 
 
 def check_marks(config: RunConfig, splits: Splits[Corpus], tokenizers: Tokenizers) -> None:

@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
-from experiments import evaluate, translate, tune_penalties
+from experiments import align, evaluate, translate, tune_penalties
 from nmt_jax import Translator, UserError
 from nmt_jax.data.text import read_lines
 from nmt_jax.training import train
@@ -57,8 +57,9 @@ def translating(workdir, **streams):
     return subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, **streams)
 
 
-def test_a_terminal_gets_each_answer_at_once_and_a_reader_may_leave(toy_workdir):
-    keyboard, terminal = os.openpty()
+@pytest.mark.parametrize("connect", [os.openpty, lambda: os.pipe()[::-1]], ids=["terminal", "pipe"])
+def test_a_waiting_writer_gets_each_answer_and_a_reader_may_leave(toy_workdir, connect):
+    keyboard, terminal = connect()
     with translating(toy_workdir, stdin=terminal) as process:
         try:
             for source, answer in zip(
@@ -190,3 +191,35 @@ def test_sigterm_ends_a_command_that_is_inside_a_library():
             assert stuck.wait(60) == 143
         finally:
             stuck.kill()
+
+
+def test_align_and_json_lines_give_the_same_links(run_translate, toy_workdir, tmp_path, capsys):
+    content = f"{SOURCES[0]}\n\n"
+    found = [*map(json.loads, run_translate(content, "--format=jsonl", "--alignment").splitlines())]
+    (tmp_path / "target").write_text(f"{found[0]['text']}\n\n", "utf-8")
+    align.main(
+        [f"--model_dir={toy_workdir}", f"--source={tmp_path}/in", f"--target={tmp_path}/target"]
+    )
+    assert capsys.readouterr().out.splitlines() == [x["alignment"] for x in found]
+    targets = sorted(int(link.split("-")[1]) for link in found[0]["alignment"].split())
+    assert targets == list(range(len(found[0]["text"].split())))
+
+
+def test_a_glossary_is_read_and_never_overwritten(run_translate, tmp_path):
+    (tmp_path / "terms").write_text("pájaro\tquetzal\n", "cp1252")
+    flags = f"--glossary={tmp_path}/terms", "--glossary_encoding=cp1252"
+    assert "quetzal" in run_translate("El pájaro ve a la niña.\n", *flags)
+    with pytest.raises(UserError, match="--glossary_encoding"):
+        run_translate("", flags[0])
+    with pytest.raises(UserError, match="one of the inputs"):
+        run_translate("", *flags, f"--output={tmp_path}/terms")
+
+
+def test_evaluate_counts_what_is_kept_and_repeated(tmp_path, capsys):
+    (tmp_path / "source").write_text("3 o 4\nsí\n")
+    (tmp_path / "output").write_text("3 or 5\na b c a b c\n")
+    flags = [f"--{x}={tmp_path}/output" for x in ("reference", "hypothesis")]
+    evaluate.main([*flags, f"--source={tmp_path}/source", "--metric=kept,repeating"])
+    assert capsys.readouterr().out.count(" 50.0%") == 2
+    with pytest.raises(UserError, match="needs --source"):
+        evaluate.main([*flags, "--metric=kept"])

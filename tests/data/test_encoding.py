@@ -156,7 +156,7 @@ def test_a_file_that_changes_under_a_run_is_noticed(tmp_path):
 
 
 def test_the_tokenizer_learns_from_a_seeded_sample_of_the_whole_corpus(monkeypatch):
-    monkeypatch.setattr(base, "SAMPLE_SIZE", 100)
+    monkeypatch.setattr("nmt_jax.data.tokenizers.pair.SAMPLE_SIZE", 100)
     pairs, config = [Pair(str(i), "x") for i in range(1000)], TokenizerConfig(kind="word")
     first, second = (Tokenizers.train(pairs, config) for _ in range(2))
     seen = np.array(first.source.pieces(range(4, len(first.source))), int)

@@ -8,10 +8,11 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from experiments import train as command
-from nmt_jax import Translator, UserError, inference
+from nmt_jax import Translator, UserError
 from nmt_jax.bundle import Bundle
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
+from nmt_jax.inference import runner as inference
 from nmt_jax.training import RunConfig, loop, revisions, start, train
 from nmt_jax.training.storage.checkpoints import Checkpoints
 from nmt_jax.training.storage.workdir import Workdir

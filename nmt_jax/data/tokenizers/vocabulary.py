@@ -11,7 +11,7 @@ from nmt_jax.data.tokenizers.base import (
     MOST_PIECES,
     SPECIAL_PIECES,
     UNK,
-    Tokenizer,
+    GrowingTokenizer,
     TokenizerConfig,
 )
 from nmt_jax.errors import UserError
@@ -44,10 +44,8 @@ def most_frequent(counts: Counter[str], most: int, min_count: int) -> list[str]:
     return [piece for piece, count in counts.most_common(most) if count >= min_count]
 
 
-class ListTokenizer(Tokenizer):
+class ListTokenizer(GrowingTokenizer):
     """`vocabulary[i]` has the id 4 + i. The special ids are not in it, so `<s>` is just text."""
-
-    _can_grow = True
 
     def __init__(self, vocabulary: Iterable[str]) -> None:
         self._pieces = [*SPECIAL_PIECES, *vocabulary]

@@ -20,6 +20,7 @@ from nmt_jax.data.tokenizers.base import (
     RESERVED,
     SPECIAL_PIECES,
     UNK,
+    GrowingTokenizer,
     Tokenizer,
     TokenizerConfig,
     normalize,
@@ -59,11 +60,10 @@ def _parsed(model: bytes) -> Any:
 
 
 @register_tokenizer("wordpiece", idle=NOT_OF_WORDS)
-class WordpieceTokenizer(Tokenizer):
+class WordpieceTokenizer(GrowingTokenizer):
     """Reversible pieces with a marker at word starts. Unseen characters are spelled in bytes."""
 
     _model_type = "bpe"
-    _can_grow = True
 
     def __init__(self, model: bytes) -> None:
         self._model = model
@@ -165,6 +165,10 @@ class WordpieceTokenizer(Tokenizer):
         halves = ([(x[:i], x[i:]) for i in range(1, len(x)) if x in ids] for x in pieces)
         return [[(ids[a], ids[b]) for a, b in own if a in ids and b in ids] for own in halves]
 
+    def _id_tables(self) -> tuple[list[int], list[int]]:
+        """Our id for each of SentencePiece's, and the reverse."""
+        return list(range(len(self))), list(range(len(self)))
+
     def split(self, text: str) -> list[str]:
         return self.pieces(self.encode(text))
 
@@ -213,3 +217,7 @@ class UsersPieces(WordpieceTokenizer):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._pieces[i] for i in ids]
+
+    def _id_tables(self) -> tuple[list[int], list[int]]:
+        ours = [self._ids.get(i, UNK) for i in range(len(self._processor))]
+        return ours, [self._processor.unk_id()] * len(SPECIAL_PIECES) + list(self._ids)

@@ -1,3 +1,3 @@
 """What training minimises. An objective returns sums, which its caller divides once."""
 
-from nmt_jax.training.objectives import likelihood, reinforcement  # noqa: F401 (they register)
+from nmt_jax.training.objectives import likelihood, reinforcement, risk  # noqa: F401 (they register)

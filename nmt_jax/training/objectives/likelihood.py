@@ -4,19 +4,22 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from nmt_jax.data import Batch
+from nmt_jax.data.guidance import GuidedBatch
 from nmt_jax.data.tokenizers.base import PAD
+from nmt_jax.errors import UserError
 from nmt_jax.models import Dropout, Model
 from nmt_jax.models.protocol import Attended, Variables
 from nmt_jax.registry import ignores
 from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
 
+_LEAST_ATTENTION = 1e-6  # An aligner makes mistakes, and none may cost without bound.
 _OF_MIXED = "objective.alpha objective.reward objective.samples objective.sample_length_ratio"
 
 
-@register_objective("ml", idle=ignores(_OF_MIXED, "the objective is not mixed"))
+@register_objective("ml", idle=ignores(_OF_MIXED, "the objective draws no samples"))
 @dataclasses.dataclass(frozen=True)
 class MaximumLikelihood:
     """The negative of GNMT's O_ML (equation 7), with optional label smoothing."""
@@ -49,4 +52,15 @@ class MaximumLikelihood:
         loss, nll = model.summed_losses(features, batch.target, real, self.config.label_smoothing)
         tokens, sentences = (jnp.sum(x, dtype=jnp.float32) for x in (real, real[:, 0]))
         metrics = {"nll": nll, "tokens": tokens, "sentences": sentences}
+        if isinstance(batch, GuidedBatch):
+            metrics["guidance"] = _misalignment(attention, batch.links)
+            loss += self.config.guidance * metrics["guidance"]
         return Totals(loss, tokens if self.config.per == "token" else sentences, metrics)
+
+
+def _misalignment(attention: Attended, links: Bool[Array, "batch time source"]) -> Array:
+    """-log of the attention that a token gives to its aligned words, over those that have any."""
+    if attention is None:
+        raise UserError("This model has no attention to guide. Give --objective.guidance=0.")
+    share = jnp.sum(attention, axis=-1, where=links)
+    return -jnp.sum(jnp.log(share + _LEAST_ATTENTION), where=links.any(axis=-1))

@@ -11,7 +11,7 @@ from nmt_jax.config import Settings, setting
 from nmt_jax.models.protocol import Variables
 from nmt_jax.registry import Registry
 
-OBJECTIVES: Registry[Callable[..., Any]] = Registry("objective")
+OBJECTIVES: Registry[Callable[..., Any]] = Registry("objective", yielding=("risk",))
 """Each is called as `make(model, config=config)`. One that samples gets the tokenizer too."""
 register_objective = OBJECTIVES.register
 
@@ -22,7 +22,7 @@ class ObjectiveConfig(Settings):
 
     kind: str = setting(
         "ml",
-        "ml is maximum likelihood. mixed adds GNMT's expected reward, to refine a trained model.",
+        "ml is maximum likelihood. mixed adds GNMT's expected reward, and risk minimum risk's.",
         chooses=OBJECTIVES,
         only_registered=True,
     )
@@ -32,8 +32,11 @@ class ObjectiveConfig(Settings):
     per: str = setting(
         "token", "What the summed loss is divided by.", choices=("token", "sentence")
     )
-    alpha: float = setting(0.017, "The weight of the likelihood in mixed.", at_least=0)
-    reward: str = setting("gleu", "The reward in mixed: gleu, or one that you register.")
+    guidance: float = setting(
+        0.3, "The weight of attention's loss against --data.train_alignments.", at_least=0
+    )
+    alpha: float = setting(0.017, "The weight of the likelihood in those two.", at_least=0)
+    reward: str = setting("gleu", "Their reward: gleu, or one that you register.")
     samples: int = setting(15, "Translations drawn of each sentence.", at_least=2, at_most=256)
     sample_length_ratio: float = setting(
         1.5, "Samples are cut 2 tokens past this many per reference token.", at_least=1, at_most=10

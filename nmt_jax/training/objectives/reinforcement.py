@@ -109,14 +109,16 @@ class MixedObjective:
         """The loss's value and its gradient are unbiased estimates of those of -O_Mixed."""
         likelihood = MaximumLikelihood(self.model, config=self.config)
         ml = likelihood(variables, batch.pairs, key, rows=rows)
+        loss = self.config.alpha * ml.loss - self._expected_reward(variables, batch)
+        return Totals(loss, ml.count, ml.metrics | {"reward": jnp.sum(batch.rewards.mean(axis=1))})
+
+    def _expected_reward(self, variables: Variables, batch: RewardedBatch) -> Array:
         m, baseline = batch.rewards.shape[1], batch.rewards.mean(axis=1, keepdims=True)
         # The mean includes each sample itself, which shrinks the gradient by (m - 1) / m.
         # Dividing by m - 1, not m, undoes that.
         advantages = (batch.rewards - baseline) / (m - 1)
         surrogate = jnp.sum(advantages * self._log_probs(variables, batch))
-        reward = jnp.sum(baseline)
-        o_rl = reward + (surrogate - jax.lax.stop_gradient(surrogate))
-        return Totals(self.config.alpha * ml.loss - o_rl, ml.count, ml.metrics | {"reward": reward})
+        return jnp.sum(baseline) + (surrogate - jax.lax.stop_gradient(surrogate))
 
     def _log_probs(
         self, variables: Variables, batch: RewardedBatch

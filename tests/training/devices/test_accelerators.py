@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from nmt_jax.data.batching import make_batch
-from nmt_jax.inference import _score, _search
+from nmt_jax.inference.programs import score_batch, search_batch
 from nmt_jax.models import MultiplicativeAttention, register_attention
 from nmt_jax.models.layers import softmax
 from nmt_jax.training import MaximumLikelihood, RunConfig, reporting, train
@@ -58,7 +58,7 @@ def test_the_search_lowers(architecture):
     model, variables = tiny_model(architecture)
     arrays = BATCH.source, np.ones(3, np.int32), np.zeros((3, 2), np.uint32), {}
     static = {"models": (model,), "never_output": (), "beam_size": 5, "max_length": 9}
-    traced = _search.trace((variables,), *arrays, **static)
+    traced = search_batch.trace((variables,), *arrays, **static)
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "stablehlo.while" in text and "callback" not in text
@@ -94,8 +94,8 @@ def test_float32_products_are_exact_on_every_device(attention):
     with jax.default_matmul_precision(None):
         programs = [
             *strategy.trace(strategy.outline(variables), BATCH),
-            _search.trace((variables,), *arrays, **static),
-            _score.trace((variables,), BATCH, (model,)),
+            search_batch.trace((variables,), *arrays, **static),
+            score_batch.trace((variables,), BATCH, (model,)),
         ]
         if attention == "additive":  # Our own parts are exact in a user's loop too.
             loss = jax.grad(lambda x: MaximumLikelihood(model)(x, BATCH, jax.random.key(0)).loss)

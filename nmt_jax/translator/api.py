@@ -1,65 +1,53 @@
-"""Strings in, strings out."""
+"""The `Translator`: every way to use a trained model on text."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from nmt_jax.buckets import BucketPath
 from nmt_jax.bundle import Bundle
+from nmt_jax.data import Tokenizers
+from nmt_jax.data.bursts import bursts
 from nmt_jax.data.corpus import check_aligned, chunks
+from nmt_jax.data.glossary import Glossary
+from nmt_jax.data.links import Links
 from nmt_jax.data.text import MAX_CHARACTERS, clean_line
-from nmt_jax.data.tokenizers.base import EOS, MAX_TOKENS, SPECIAL_PIECES, UNK
-from nmt_jax.decoding import DecodeConfig, Hypotheses
-from nmt_jax.decoding.config import MAX_BEAM_SIZE, as_output
+from nmt_jax.data.tokenizers.base import EOS, MAX_TOKENS, SPECIAL_PIECES
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.decoding.config import MAX_BEAM_SIZE
 from nmt_jax.errors import UserError
 from nmt_jax.files import PathLike
 from nmt_jax.inference import Inference
 from nmt_jax.probing import Probe, probe_arrays
+from nmt_jax.translator.aligning import align
+from nmt_jax.translator.joining import joined
+from nmt_jax.translator.reading import Reader
+from nmt_jax.translator.results import PairScore, Translation
+from nmt_jax.translator.searching import Search, Sentence
+from nmt_jax.translator.writing import continuing_tokens
 
 logger = logging.getLogger(__name__)
 
 _WINDOW = 4096  # The lines that are sorted by length together.
 SCORING_SETTINGS = "target_language", "tag", "precision", "batch_size"  # The others are a search's.
+ALIGNING_SETTINGS = *SCORING_SETTINGS, "split_sentences", "source_language"
+_TOO_LONG = (
+    "Line %d has several sentences, and is far longer than the model's training text, so some may "
+    "be dropped. Pass --split_sentences. Later lines get no such warning."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Translation:
-    """One output of the search.
-
-    Attributes:
-        score: What ranks it: `log_prob` with the length and coverage penalties.
-        finished: False if the length cap cut it off.
-        pieces: Its tokens, with the final `</s>`.
-        attention: A row for each of `pieces` and a column for each of `source_pieces`, on request.
-    """
-
+class Line(NamedTuple):
+    number: int
     text: str
-    score: float
-    log_prob: float
-    finished: bool
-    pieces: list[str]
-    source_pieces: list[str]
-    attention: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class PairScore:
-    """How likely a model finds one translation. An over-long pair gets -inf and no token values.
-
-    Attributes:
-        log_prob: log P(target | source), in nats: the sum of `token_log_probs`.
-        pieces: The target's tokens, with the final `</s>`.
-    """
-
-    log_prob: float
-    pieces: list[str]
-    token_log_probs: list[float]
+    prefix: str = ""
 
 
 class Translator:
@@ -78,7 +66,7 @@ class Translator:
         self.model, self.variables = bundle.model, bundle.variables
         self.tokenizers = ours = bundle.tokenizers
         for number, other in enumerate(others, start=2):
-            if (other.tokenizers.kind, other.tokenizers.to_files()) != (ours.kind, ours.to_files()):
+            if _vocabularies(other.tokenizers) != _vocabularies(ours):
                 raise UserError(
                     f"Model {number} of the ensemble has another tokenizer than model 1. Members "
                     "must be trained on the same corpus with the same --tokenizer settings."
@@ -86,7 +74,7 @@ class Translator:
         self._inference = Inference(
             [member.model for member in self.bundles],
             [member.variables for member in self.bundles],
-            (*ours.target.never_output, *ours.target._reserved.values()),
+            ours.never_output,
         )
 
     @classmethod
@@ -122,9 +110,23 @@ class Translator:
         nbest: int = 1,
         attention: bool = False,
         window: int = _WINDOW,
+        pause: float | None = None,
+        alignment: bool = False,
+        glossary: Mapping[str, str] | PathLike | None = None,
+        prefixes: Iterable[str] | None = None,
         **search: Any,
     ) -> Iterator[list[Translation]]:
-        """`translate_nbest` for input of any size, which is read `window` lines at a time."""
+        """`translate_nbest` for input of any size, which is read `window` lines at a time.
+
+        The other methods that search take these keywords too.
+
+        Args:
+            pause: Answer what has come once `sources` gives nothing for this many seconds. It is
+                then read in a thread.
+            alignment: Give each translation the links of `stream_alignments`.
+            glossary: Source terms and what they must come out as, or a TSV file of them.
+            prefixes: How the translation of each source must start. An empty one leaves it free.
+        """
         config = self.bundles[0].config.decode.update(search)
         most = config.beam_size if config.temperature is None else MAX_BEAM_SIZE
         if not 1 <= nbest <= most:
@@ -134,9 +136,14 @@ class Translator:
         if cuts and not (config.temperature or "temperature" in search):
             raise UserError("top_k and top_p cut what is sampled. Give a temperature, such as 1.")
         self._prefix(config)  # A missing language is refused before any line is read.
-        numbered = enumerate(_clean(sources), start=1)
-        windows = iter(lambda: dict(itertools.islice(numbered, window)), {})
-        return (x for lines in windows for x in self._search(lines, config, nbest, attention))
+        terms = None if glossary is None else Glossary(glossary)
+        reader = Reader(self.tokenizers.source, config, self.bundles[0].config.usual_length, terms)
+        searching = Search(
+            self._inference, self.tokenizers, reader, nbest, attention, lambda: self._continues
+        )
+        lines = self._lines(sources, prefixes)
+        windows = chunks(lines, window) if pause is None else bursts(lines, window, pause)
+        return self._translate(windows, searching, alignment)
 
     def score(
         self,
@@ -158,11 +165,19 @@ class Translator:
         self, pairs: Iterable[tuple[str, str]], *, window: int = _WINDOW, **settings: Any
     ) -> Iterator[PairScore]:
         """`score` for any number of pairs, with each token's value. It takes `batch_size` too."""
-        for name in settings.keys() - {*SCORING_SETTINGS}:
-            raise UserError(f"Scoring takes {', '.join(SCORING_SETTINGS)}, and no {name}.")
-        config = self._config(**settings)
-        self._prefix(config)
+        config = self._config_of(SCORING_SETTINGS, "Scoring", settings)
         return (x for some in chunks(pairs, window) for x in self._score_pairs(some, config))
+
+    def stream_alignments(
+        self, pairs: Iterable[tuple[str, str]], *, window: int = _WINDOW, **settings: Any
+    ) -> Iterator[Links | None]:
+        """For each pair, (i, j) joins target word j to the source word i that it attends to most.
+
+        Words lie between spaces, and count from 0. An over-long pair gets None.
+        """
+        config = self._config_of(ALIGNING_SETTINGS, "Aligning", settings)
+        windows = (list(zip(*_sides(some), strict=True)) for some in chunks(pairs, window))
+        return (x for own in windows for x in align(self._inference, self.tokenizers, own, config))
 
     def probe(
         self,
@@ -197,6 +212,12 @@ class Translator:
             {x: given[x] for x in given if given[x] is not None}
         )
 
+    def _config_of(self, names: Sequence[str], work: str, given: dict[str, Any]) -> DecodeConfig:
+        for name in given.keys() - {*names}:
+            raise UserError(f"{work} takes {', '.join(names)}, and no {name}.")
+        self._prefix(config := self._config(**given))
+        return config
+
     def _prefix(self, config: DecodeConfig) -> list[int]:
         return self.tokenizers.prefix(config.target_language, config.tag)
 
@@ -210,10 +231,7 @@ class Translator:
     def _score_pairs(
         self, pairs: list[tuple[str, str]], config: DecodeConfig
     ) -> Iterator[PairScore]:
-        if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
-            raise UserError("Give pairs of a source and a target, such as zip(sources, targets).")
-        lines = [list(_clean(side)) for side in zip(*pairs, strict=True)]
-        prefix = self._prefix(config)
+        lines, prefix = _sides(pairs), self._prefix(config)
         sources = [prefix + ids for ids in self.tokenizers.source.encode_many(lines[0])]
         targets = self.tokenizers.target.encode_many(lines[1])
         fits = [max(map(len, pair)) <= MAX_TOKENS for pair in zip(sources, targets, strict=True)]
@@ -238,55 +256,56 @@ class Translator:
                     )
         return source_ids, target_ids
 
-    def _search(
-        self, lines: dict[int, str], config: DecodeConfig, nbest: int, attention: bool
+    @functools.cached_property
+    def _continues(self) -> np.ndarray:
+        return continuing_tokens(self.tokenizers.target)
+
+    def _translate(
+        self, windows: Iterable[list[Line]], search: Search, alignment: bool
+    ) -> Iterator[list[Translation]]:
+        reader, config = search.reader, search.reader.config
+        may_warn = not config.split_sentences
+        for lines in windows:
+            divided, sentences = [reader.divide(x.text) for x in lines], list[Sentence]()
+            for (number, text, prefix), parts in zip(lines, divided, strict=True):
+                sentences += [
+                    Sentence(x, number, i, prefix * (i == 0)) for i, x in enumerate(parts[1::2])
+                ]
+                if may_warn and reader.looks_too_long(text):
+                    logger.warning(_TOO_LONG, number)
+                    may_warn = False
+            found, sampled = iter(search(sentences)), config.temperature is not None
+            results = [
+                joined(parts[::2], [next(found) for _ in parts[1::2]], search.nbest, sampled)
+                for parts in divided
+            ]
+            yield from self._aligned(lines, results, config) if alignment else results
+
+    def _aligned(
+        self, lines: list[Line], results: list[list[Translation]], config: DecodeConfig
     ) -> list[list[Translation]]:
-        results = {number: [Translation("", 0.0, 0.0, True, [], [])] for number in lines}
-        numbers = [number for number, line in lines.items() if line.strip()]
-        prefix = self._prefix(config)
-        sources = [self._encode(number, lines[number], prefix) for number in numbers]
-        sampling = config.temperature is not None
-        # Different tokens can spell the same text, so an n-best list is drawn from the whole beam.
-        wanted = nbest if sampling or nbest == 1 else config.beam_size
-        for i, hypotheses in self._inference.search(sources, numbers, config, wanted, attention):
-            pieces = self._source_pieces(lines[numbers[i]], config)[:MAX_TOKENS]
-            slots = np.flatnonzero(np.isfinite(hypotheses.scores)).tolist()
-            found = [self._translation(hypotheses, slot, pieces, config) for slot in slots]
-            if not found:
-                raise UserError(
-                    f"The model gives no finite score for line {numbers[i]}. If its training "
-                    "diverged, train it again with a lower --schedule.learning_rate."
-                )
-            results[numbers[i]] = found if sampling else _distinct(found)[:nbest]
-        return list(results.values())
+        pairs = [(line.text, x.text) for line, own in zip(lines, results, strict=True) for x in own]
+        links = iter(align(self._inference, self.tokenizers, pairs, config))
+        return [[dataclasses.replace(x, alignment=next(links)) for x in own] for own in results]
 
-    def _encode(self, number: int, line: str, prefix: list[int]) -> list[int]:
-        ids = [*prefix, *self.tokenizers.source.encode(line)]
-        if len(ids) > MAX_TOKENS:
-            logger.warning(
-                "Line %d has %d tokens. Only the first %d are translated.",
-                number,
-                len(ids),
-                MAX_TOKENS,
-            )
-        return ids[:MAX_TOKENS]
+    def _lines(self, sources: Iterable[str], prefixes: Iterable[str] | None) -> Iterator[Line]:
+        if prefixes is None:
+            return (Line(i, x) for i, x in enumerate(_clean(sources), start=1))
+        sources, prefixes = list(_clean(sources)), [x.strip() for x in _clean(prefixes)]
+        check_aligned("sources", sources, "prefixes", prefixes)
+        if any(len(self.tokenizers.target.encode(x)) > MAX_TOKENS for x in prefixes):
+            raise UserError(f"A prefix has at most {MAX_TOKENS} tokens.")
+        return map(Line, itertools.count(1), sources, prefixes)
 
-    def _translation(
-        self, found: Hypotheses, slot: int, source: list[str], config: DecodeConfig
-    ) -> Translation:
-        tokenizer, length = self.tokenizers.target, int(found.lengths[slot])
-        ids, finished = found.tokens[slot, :length].tolist(), bool(found.finished[slot])
-        pieces = tokenizer.pieces(ids)
-        if tokenizer.copies_unknowns and found.focus is not None:
-            for time in np.flatnonzero(np.equal(ids, UNK)):
-                # A reserved token is never copied: the first word stands in for it.
-                pieces[time] = source[max(int(found.focus[slot, time]), len(self._prefix(config)))]
-        attention = None
-        if found.attention is not None:
-            attention = np.array(found.attention[slot, :length, : len(source)])
-        [text] = as_output([tokenizer.join(pieces[:-1] if finished else pieces)], config)
-        score, log_prob = float(found.scores[slot]), float(found.log_probs[slot])
-        return Translation(text, score, log_prob, finished, pieces, source, attention)
+
+def _vocabularies(sides: Tokenizers) -> tuple[str, bytes, bytes]:
+    return sides.kind, sides.source.to_bytes(), sides.target.to_bytes()
+
+
+def _sides(pairs: Sequence[tuple[str, str]]) -> list[list[str]]:
+    if any(isinstance(pair, str) or len(pair) != 2 for pair in pairs):
+        raise UserError("Give pairs of a source and a target, such as zip(sources, targets).")
+    return [list(_clean(side)) for side in zip(*pairs, strict=True)]
 
 
 def _clean(lines: Iterable[str]) -> Iterator[str]:
@@ -298,10 +317,3 @@ def _clean(lines: Iterable[str]) -> Iterator[str]:
         if len(line) > MAX_CHARACTERS:
             raise UserError(f"Line {number} has more than {MAX_CHARACTERS:,} characters.")
         yield clean_line(line)
-
-
-def _distinct(translations: Iterable[Translation]) -> list[Translation]:
-    first: dict[str, Translation] = {}
-    for translation in translations:
-        first.setdefault(translation.text, translation)
-    return list(first.values())

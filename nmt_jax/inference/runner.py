@@ -1,34 +1,35 @@
-"""Trained models on batches of token ids: the compiled search and scoring, and their shapes."""
+"""Sentences of ids into batches of few shapes, through the compiled programs."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from nmt_jax import progress
-from nmt_jax.data.batching import Batch, make_batch, pad
-from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
-from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sample
-from nmt_jax.decoding.ensembles import log_mean_probability
-from nmt_jax.decoding.protocol import Step
+from nmt_jax.data.batching import make_batch, pad
+from nmt_jax.decoding import DecodeConfig, Hypotheses
+from nmt_jax.decoding.constraints import Constraints
+from nmt_jax.inference.programs import Ids, attend_batch, score_batch, search_batch, search_settings
 from nmt_jax.memory import call_bounded, device_memory
 from nmt_jax.models import Model, Seq2Seq
-from nmt_jax.models.layers.dropout import NO_DROPOUT
-from nmt_jax.models.layers.linear import float32_products
 from nmt_jax.models.protocol import Variables
-
-Ids = Sequence[int]
 
 _LEAST_WIDTH = 16
 # Past either of these a batch has fewer rows, which bounds its memory.
 _FULL_BATCH_WIDTH, _FULL_BATCH_BEAM = 64, 16
 _BYTES_A_NUMBER = 4 * 4 * 3  # In float32, about four times over, within a third of the memory.
+
+
+class Demand(NamedTuple):
+    """What one output must have: its first ids, and the terms of `with_terms`."""
+
+    prefix: Ids = ()
+    terms: Sequence[tuple[int, int, int]] = ()
 
 
 class Inference:
@@ -53,18 +54,14 @@ class Inference:
         config: DecodeConfig,
         nbest: int,
         keep_attention: bool,
+        demands: Sequence[Demand] | None = None,
+        continues: np.ndarray | None = None,
     ) -> Iterator[tuple[int, Hypotheses]]:
-        """Each source's index and hypotheses, in any order. Its number seeds its samples."""
-        if config.temperature is None:
-            margin = np.inf if config.prune_margin is None else config.prune_margin
-            traced = {"length_penalty": config.length_penalty, "prune_margin": margin}
-            traced["coverage_penalty"] = config.coverage_penalty
-            static: dict[str, Any] = {"beam_size": config.beam_size, "nbest": nbest}
-            static["shrinking"] = config.shrinking
-        else:
-            traced, static = {"temperature": config.temperature}, {"samples": nbest}
-            traced |= {x: value for x in ("top_k", "top_p") if (value := getattr(config, x))}
+        """Each source's index and hypotheses, in any order. Its number seeds its samples.
 
+        The terms of `demands` need `continues`, as `with_terms` takes it.
+        """
+        traced, static = search_settings(config, nbest)
         hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
         batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
 
@@ -72,17 +69,24 @@ class Inference:
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
+            constraints, longest = None, config.length_cap(width)
+            if demands:
+                constraints = _padded([demands[i] for i in members], rows, width)
+                caps += constraints.prefix_length
+                longest += constraints.prefix.shape[1] * bool(constraints.prefix_length.any())
             return call_bounded(
-                _search,
+                search_batch,
                 self._variables,
                 pad((sources[i] for i in members), rows, width),
                 caps,
                 seeds,
-                {name: np.float32(value) for name, value in traced.items()},
+                traced,
+                constraints,
+                continues,
                 models=self._models_in(config.precision),
                 mesh=self._mesh,
                 never_output=self._never_output,
-                max_length=config.length_cap(width),
+                max_length=longest,
                 keep_attention=keep_attention,
                 **static,
             )
@@ -111,21 +115,32 @@ class Inference:
     ) -> list[np.ndarray]:
         """The log-probability of each token of each target, and of its EOS."""
 
+        return self._forced(score_batch, sources, targets, config)
+
+    def attend(
+        self, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
+    ) -> list[np.ndarray]:
+        """The attention that predicts each token of each target, and its EOS."""
+        return self._forced(attend_batch, sources, targets, config)
+
+    def _forced(
+        self, program: Any, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
+    ) -> list[np.ndarray]:
         def run(members: list[int], rows: int, width: int) -> Array:
             sides = [sources[i] for i in members], [targets[i] for i in members]
             batch = make_batch(*sides, rows, (width, width))
             return call_bounded(
-                _score, self._variables, batch, self._models_in(config.precision), self._mesh
+                program, self._variables, batch, self._models_in(config.precision), self._mesh
             )
 
         def most_rows(width: int) -> int:
             return self._rows_that_fit(width * self._numbers_a_step(width))
 
         lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
-        scores: dict[int, np.ndarray] = {}
+        results: dict[int, np.ndarray] = {}
         for members, found in self._in_batches(run, lengths, config.batch_size, most_rows):
-            scores |= {i: found[row, : len(targets[i]) + 1] for row, i in enumerate(members)}
-        return [scores[i] for i in range(len(sources))]
+            results |= {i: found[row, : len(targets[i]) + 1] for row, i in enumerate(members)}
+        return [results[i] for i in range(len(sources))]
 
     def _numbers_a_step(self, width: int) -> int:
         """For one hypothesis: its logits, and the hidden layer of its attention."""
@@ -194,106 +209,15 @@ def _batches(
         start += rows
 
 
+def _padded(demands: Sequence[Demand], rows: int, width: int) -> Constraints:
+    """Terms seldom outnumber the source's positions, so they add few shapes to those of sources."""
+    most = max(width, _power_of_two(max(len(x.terms) for x in demands)))
+    terms, lengths = np.full((rows, most, 3), -1, np.int32), np.zeros(rows, np.int32)
+    for row, (prefix, own) in enumerate(demands):
+        terms[row, : len(own)], lengths[row] = np.reshape(own, (-1, 3)), len(prefix)
+    longest = max(_LEAST_WIDTH, _power_of_two(int(lengths.max())))
+    return Constraints(pad((x.prefix for x in demands), rows, longest), lengths, terms)
+
+
 def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-def start_search(
-    model: Model, variables: Variables, source: Int[Array, "batch source"], max_length: int
-) -> tuple[PyTree, PyTree]:
-    """The memory and the first state of each source."""
-    bound = model.bind(variables)
-    return bound.start_decoder(bound.encode(source, source != PAD, dropout=NO_DROPOUT), max_length)
-
-
-def model_step(model: Model, variables: Variables, memory: PyTree, never_output: Ids = ()) -> Step:
-    """The search's view of a model, given one sentence's memory without a batch axis."""
-    # Matrices are rounded before the loop. In it, widening and rounding again cancel.
-    variables = _with_matrices(variables, jnp.float32, model.dtype)
-
-    def step(state: PyTree, token: Int[Array, ""]) -> PyTree:
-        batch_of_one = jax.tree.map(lambda x: x[None], (memory, state, token[None]))
-        weights = _with_matrices(variables, model.dtype, jnp.float32)
-        bound = model.bind(weights)
-        features, attention, state = bound.decode(*batch_of_one, dropout=NO_DROPOUT)
-        log_probs, attention = jax.tree.map(
-            lambda x: x[0, 0], (bound.log_probs(features), attention)
-        )
-        state = jax.tree.map(lambda x: x[0], state)
-        banned = np.isin(np.arange(len(log_probs)), never_output)
-        return jnp.where(banned, -jnp.inf, log_probs), attention, state
-
-    return step
-
-
-def _with_matrices(variables: Variables, before: Any, after: Any) -> Variables:
-    def convert(x: Array) -> Array:
-        return x.astype(after) if x.ndim == 2 and x.dtype == before else x
-
-    return jax.tree.map(convert, variables)
-
-
-def _by_rows(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
-    """`function(shared, rows)` on each device, so that no search waits for another's last step."""
-    if mesh is None or mesh.size == 1:
-        return function
-    whole, split = PartitionSpec(), PartitionSpec("rows")
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
-    )
-
-
-_STATIC = "max_length", "keep_attention", "beam_size", "nbest", "shrinking", "samples"
-
-
-@functools.partial(jax.jit, static_argnames=("models", "mesh", "never_output", *_STATIC))
-def _search(
-    variables: tuple[Variables, ...],
-    source: Int[Array, "batch source"],
-    caps: Int[Array, " batch"],
-    seeds: Int[Array, "batch 2"],
-    traced: dict[str, Any],
-    *,
-    models: tuple[Model, ...],
-    never_output: tuple[int, ...],
-    mesh: Mesh | None = None,
-    **static: Any,
-) -> Hypotheses:
-    def search_rows(shared: PyTree, rows: PyTree) -> Hypotheses:
-        (variables, traced), (source, caps, seeds) = shared, rows
-
-        def one_sentence(encoded: PyTree, mask: Array, cap: Array, seed: Array) -> Hypotheses:
-            memories, states = zip(*encoded, strict=True)
-            members = zip(models, variables, memories, strict=True)
-            step = ensemble([model_step(*member, never_output) for member in members])
-            options = {"bos_id": BOS, "eos_id": EOS, "length_cap": cap, **traced, **static}
-            if "temperature" in traced:
-                key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
-                return sample(step, states, key, **options)
-            return beam_search(step, states, source_mask=mask, **options)
-
-        mask, members = source != PAD, zip(models, variables, strict=True)
-        encoded = [start_search(*member, source, static["max_length"]) for member in members]
-        return jax.vmap(one_sentence)(encoded, mask, caps, seeds)
-
-    with float32_products(models[0].dtype):
-        return _by_rows(search_rows, mesh)((variables, traced), (source, caps, seeds))
-
-
-@functools.partial(jax.jit, static_argnames=("models", "mesh"))
-def _score(
-    variables: tuple[Variables, ...],
-    batch: Batch,
-    models: tuple[Model, ...],
-    mesh: Mesh | None = None,
-) -> Float[Array, "batch time"]:
-    def score_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:
-        members = []
-        for model, weights in zip(models, variables, strict=True):
-            bound = model.bind(weights)
-            features = bound(batch.source, batch.source != PAD, batch.target_input)
-            members.append(-bound.token_losses(features, batch.target)[1])
-        return log_mean_probability(members)
-
-    with float32_products(models[0].dtype):
-        return _by_rows(score_rows, mesh)(variables, batch)

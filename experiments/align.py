@@ -1,0 +1,39 @@
+"""Writes word alignments from a model's attention, in the usual i-j format.
+
+  python -m experiments.align --model_dir=runs/es-en --source=test.es --target=test.en
+
+Each pair gives one line, in which i-j joins source word i to target word j. Words lie between
+spaces, and count from 0. A pair with more than 1,024 tokens on a side gets an empty line.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from experiments import process
+from experiments.arguments import Arguments
+from experiments.pair_files import add_pair_flags, reading_pairs
+from nmt_jax.data.links import format_links
+from nmt_jax.data.tokenizers.base import MAX_TOKENS
+from nmt_jax.progress import shown
+from nmt_jax.translator import ALIGNING_SETTINGS
+
+logger = logging.getLogger("nmt_jax")
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments, skipped = Arguments(__doc__), 0
+    add_pair_flags(arguments, "links", ALIGNING_SETTINGS)
+    given = arguments.parse(argv)
+    with (
+        reading_pairs(arguments, given) as (translator, pairs, settings, output),
+        shown("Aligning", None, "sentences"),
+    ):
+        for links in translator.stream_alignments(pairs, **settings):
+            skipped += links is None
+            output.write(f"{format_links(links or ())}\n".encode())
+    if skipped:
+        logger.warning("%d pairs have over %d tokens on a side, and no links.", skipped, MAX_TOKENS)
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,54 @@
+"""Word alignments in the usual `i-j` format, and the pieces that their words are cut into.
+
+A word is what lies between spaces. Link (i, j) joins source word i to target word j, both from 0.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from nmt_jax.data.text import stream_lines
+from nmt_jax.data.tokenizers import Tokenizer
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike
+
+Links = list[tuple[int, int]]
+
+_WORD = re.compile(r"\S+")
+_LINK = re.compile(r"([0-9]{1,6})-([0-9]{1,6})")
+
+
+def format_links(links: Iterable[tuple[int, int]]) -> str:
+    return " ".join(f"{i}-{j}" for i, j in links)
+
+
+def stream_links(path: PathLike, encoding: str) -> Iterator[Links]:
+    for number, line in enumerate(stream_lines(path, encoding), start=1):
+        links = []
+        for field in line.split():
+            if not (link := _LINK.fullmatch(field)):
+                raise UserError(
+                    f"Line {number} of {path} has {field[:40]!r}, where a link such as 0-1 belongs."
+                )
+            links.append((int(link[1]), int(link[2])))
+        yield links
+
+
+def word_bounds(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """Word i has the pieces from `bounds[i]` up to `bounds[i + 1]`."""
+    total = len(tokenizer.encode(text))
+    ends = list(itertools.accumulate(map(len, tokenizer.encode_many(text.split()))))
+    if ends[-1:] != [total]:  # Spaces are pieces too, or a word's pieces depend on its neighbours.
+        ends = [len(tokenizer.encode(text[: word.end()])) for word in _WORD.finditer(text)]
+    return np.maximum.accumulate(np.minimum([0, *ends], total))
+
+
+def links_from(attention: np.ndarray, source_bounds: np.ndarray, bounds: np.ndarray) -> Links:
+    """Joins each target word to the source word that its pieces attend to most."""
+    if min(len(source_bounds), len(bounds)) < 2:
+        return []
+    sums = np.pad(attention, (1, 0)).cumsum(axis=0, dtype=np.float64).cumsum(axis=1)
+    by_word = np.diff(np.diff(sums[np.ix_(bounds, source_bounds)], axis=0), axis=1)
+    return sorted((i, j) for j, i in enumerate(by_word.argmax(axis=1).tolist()))

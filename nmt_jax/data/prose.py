@@ -1,0 +1,100 @@
+"""Text as people write it: lines of several sentences, capitals and invisible characters."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import regex
+import sentencex
+
+from nmt_jax import verbatim
+
+Encode = Callable[[str], list[int]]
+
+# Joiners carry meaning in Persian and in emoji, and a zero-width space parts words in Khmer.
+_INVISIBLE = regex.compile(
+    r"[\u00ad\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069]"
+    r"|(?<![^\p{Latin}\p{Greek}\p{Cyrillic}\p{P}\s\d])[\u200b-\u200d]++"
+)
+_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+")
+_NAME = regex.compile(r"\b[\p{Lu}&&\p{Latin}]\p{Ll}{3,40}\b", regex.VERSION1)
+_LEAST_NAME_PIECES = 5
+_BREAKS = [regex.compile(x) for x in (r"[.!?]\s+", r"[;:]\s+|[；：]", r",\s+|[，、]", r"\s+")]
+
+
+def visible(text: str) -> str:
+    """Without soft hyphens, marks of direction, and joiners that join nothing."""
+    return text if text.isascii() else _INVISIBLE.sub("", text)
+
+
+def has_letters(text: str) -> bool:
+    """Outside what is kept verbatim."""
+    return bool(_WORD.search(masked(text, marks=" ", others=" ")))
+
+
+def masked(text: str, *, marks: str, others: str) -> str:
+    """With one character in place of each of those that are kept verbatim."""
+    parts, done = [], 0
+    for start, end, kind in verbatim.spans(text):
+        parts += [text[done:start], (marks if kind == "mark" else others) * (end - start)]
+        done = end
+    return "".join([*parts, text[done:]])
+
+
+def sentence_bounds(text: str, language: str | None) -> list[tuple[int, int]]:
+    """The start and end of each sentence, with the spaces after it."""
+    starts = [x["start_index"] for x in sentencex.get_sentence_boundaries(language or "en", text)]
+    return list(itertools.pairwise([0, *starts[1:], len(text)]))
+
+
+def in_parts(
+    text: str, start: int, end: int, fits: Callable[[int, int], bool]
+) -> Iterator[tuple[int, int]]:
+    """Halves a run of `text` until each part `fits`, at its strongest punctuation."""
+    if end - start < 2 or fits(start, end):
+        yield start, end
+        return
+    middle, margin = (start + end) // 2, (end - start) // 5
+    places = (
+        [x.end() for x in kind.finditer(text, start + margin, end - margin - 1)] for kind in _BREAKS
+    )
+    cut = min(next(filter(None, places), [middle]), key=lambda x: abs(x - middle))
+    yield from in_parts(text, start, cut, fits)
+    yield from in_parts(text, cut, end, fits)
+
+
+def is_shouted(text: str) -> bool:
+    letters = masked(text, marks=" ", others=" ")
+    return letters.isupper() and sum(map(str.isupper, letters)) > 3
+
+
+def usual_case(text: str, encode: Encode) -> str:
+    """Words in capitals, or a headline's, in whichever case the vocabulary knows best.
+
+    Every character keeps its place.
+    """
+    letters = masked(text, marks=" ", others="0")
+    words, shouted = list(_WORD.finditer(letters)), is_shouted(text)
+    is_headline = len(words) > 2 and all(x[0][0].isupper() for x in words)
+    parts, done = [], 0
+    for i, found in enumerate(words):
+        word = found[0]
+        if shouted or is_headline or (word.isupper() and len(word) > 1):
+            forms = [word.lower(), word.capitalize()]
+            best = min(forms, key=lambda x: (len(ids := encode(x)), ids))  # Common ids are low.
+            may_be_acronym = not (shouted or is_headline) and 2 * len(encode(best)) > len(
+                encode(word)
+            )
+            if may_be_acronym or {*map(len, forms)} != {len(word)}:
+                continue
+            starts = i == 0 or not {*".!?"}.isdisjoint(letters[words[i - 1].end() : found.start()])
+            parts += [text[done : found.start()], forms[1] if starts else best]
+            done = found.end()
+    return "".join([*parts, text[done:]])
+
+
+def garbled_names(text: str, translation: str, encode: Encode) -> Iterator[tuple[int, int]]:
+    """Names that the vocabulary has to spell out, and that a translation began to spell as well."""
+    starts = {x[:2] for x in _NAME.findall(translation) if len(encode(x)) > 2}
+    for found in (x for x in _NAME.finditer(text) if x[0][:2] in starts):
+        if len(encode(found[0])) >= max(_LEAST_NAME_PIECES, len(found[0]) / 2):
+            yield found.span()

@@ -1,0 +1,174 @@
+"""The two tokenizers of a model, and what ties its vocabularies together."""
+
+import dataclasses
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from nmt_jax.data.corpus import Pairs, with_progress
+from nmt_jax.data.tokenizers.base import (
+    TOKENIZERS,
+    UNK,
+    GrowingTokenizer,
+    Tokenizer,
+    TokenizerConfig,
+)
+from nmt_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+DICTIONARY = "dictionary.json"
+SAMPLE_SIZE = 500_000  # The most pairs that a vocabulary is learnt from.
+_TRIED_PAIRS, _MOST_UNKNOWN = 1000, 0.2  # With a user's own vocabulary.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizers:
+    """A model's two tokenizers, which are one object if the vocabulary is shared.
+
+    Attributes:
+        dictionary: What an unknown word in the output becomes, by the source word that it attends
+            to. A word that is not there is copied.
+    """
+
+    source: Tokenizer
+    target: Tokenizer
+    dictionary: Mapping[str, str] = dataclasses.field(
+        default_factory=dict, kw_only=True, hash=False, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        may_share = getattr(self.source, "_shared_if_equal", False)
+        if may_share and self.source.to_bytes() == self.target.to_bytes():
+            object.__setattr__(self, "target", self.source)
+
+    @classmethod
+    def train(cls, pairs: Pairs, config: TokenizerConfig) -> Self:
+        """Learns from all the pairs, or from a seeded sample if there are over half a million."""
+        kind = TOKENIZERS[config.kind]
+        if config.file:
+            source = kind._from_users_file(config.file)
+            _warn_of_unknowns(source, config.file, list(itertools.islice(pairs, _TRIED_PAIRS)))
+            return cls(source, source if source.shared else source.from_bytes(source.to_bytes()))
+        sources, targets = _sample(pairs)
+        source = kind.train(sources + targets if kind.shared else sources, config)
+        target = source if kind.shared else kind.train(targets, config)
+        return cls(source, target)
+
+    @property
+    def target_languages(self) -> list[str]:
+        """Those that the model was trained to choose among, if any."""
+        return self._marks("to")
+
+    @property
+    def never_output(self) -> tuple[int, ...]:
+        """The target's ids that a search may not choose."""
+        return *self.target.never_output, *self.target._reserved.values()
+
+    def prefix(self, target_language: str | None = None, tag: str | None = None) -> list[int]:
+        """The reserved ids that come before a source's own. A sole language needs no naming."""
+        languages = self.target_languages
+        if target_language is None and len(languages) > 1:
+            raise UserError(f"Give a target_language. The model has {', '.join(languages)}.")
+        ids, language = [], target_language or "".join(languages)
+        for kind, noun, name in (("to", "target language", language), ("tag", "tag", tag)):
+            if name and name not in (known := self._marks(kind)):
+                choice = f"It has {', '.join(known)}." if known else "It was trained without any."
+                raise UserError(f"The model has no {noun} {name[:70]!r}. {choice}")
+            ids += [self.source._reserved[f"<{kind} {name}>"]] if name else []
+        return ids
+
+    def with_reserved(self, languages: Iterable[str | None], tags: Iterable[str | None]) -> Self:
+        """With a token for each of these that has none yet."""
+        pieces = [f"<to {x}>" for x in languages if x] + [f"<tag {x}>" for x in tags if x]
+        if not (new := [x for x in dict.fromkeys(pieces) if x not in self.source._reserved]):
+            return self
+        source = self._growing(self.source)._with_reserved(new)
+        target = source if self.source is self.target else self.target
+        return dataclasses.replace(self, source=source, target=target)
+
+    def with_learnt(self, pairs: Pairs, most: int) -> Self:
+        """With up to `most` more tokens in each vocabulary."""
+        if not most:
+            return self
+        source, target = self._growing(self.source), self._growing(self.target)
+        sources, targets = _sample(pairs)
+        if source is target:
+            source = target = source._with_learnt(sources + targets, most)
+        else:
+            source, target = source._with_learnt(sources, most), target._with_learnt(targets, most)
+        return dataclasses.replace(self, source=source, target=target)
+
+    def _growing(self, side: Tokenizer) -> GrowingTokenizer:
+        if not (isinstance(side, GrowingTokenizer) and TOKENIZERS.is_packaged(self.kind)):
+            raise UserError(
+                f"The tokenizer {self.kind} cannot take new tokens, target languages or tags. "
+                "Choose one of the package's."
+            )
+        return side
+
+    def target_ids(self) -> tuple[int, ...]:
+        """The target's id for each source piece. An unknown word stays unknown."""
+        sources, targets = (side.pieces(range(len(side))) for side in (self.source, self.target))
+        ids = {piece: i for i, piece in enumerate(targets) if i > UNK}
+        return tuple(ids.get(x, UNK) if i > UNK else i for i, x in enumerate(sources))
+
+    def _marks(self, kind: str) -> list[str]:
+        marks = (piece[1:-1].split(" ") for piece in self.source._reserved)
+        return [name for own, name in marks if own == kind]
+
+    def describe(self, wanted: int) -> str:
+        """A sentence on the vocabulary's size, with the reason if it is below `wanted`."""
+        source, target = len(self.source), len(self.target)
+        sizes = f"{source} shared" if self.source is self.target else f"{source} and {target}"
+        note = f", because the corpus cannot fill {wanted}" if min(source, target) < wanted else ""
+        return f"The {self.kind} vocabulary has {sizes} tokens{note}."
+
+    @property
+    def kind(self) -> str:
+        return TOKENIZERS.name_of(type(self.source))
+
+    def to_files(self) -> dict[str, bytes]:
+        """File names and contents."""
+        tokenizers = self.source, self.target
+        names = self.file_names(self.kind)
+        files = {name: side.to_bytes() for name, side in zip(names, tokenizers, strict=False)}
+        if self.dictionary:
+            files[DICTIONARY] = json.dumps(self.dictionary, ensure_ascii=False, indent=0).encode()
+        return files
+
+    @classmethod
+    def from_files(cls, kind: str, files: Mapping[str, bytes]) -> Self:
+        loaded = [TOKENIZERS[kind].from_bytes(files[name]) for name in cls.file_names(kind)]
+        return cls(loaded[0], loaded[-1], dictionary=dict(json.loads(files.get(DICTIONARY, "{}"))))
+
+    @staticmethod
+    def file_names(kind: str) -> list[str]:
+        sides = ["shared"] if TOKENIZERS[kind].shared else ["source", "target"]
+        return [f"{side}.tokenizer" for side in sides]
+
+
+def _sample(pairs: Pairs) -> tuple[list[str], list[str]]:
+    chosen = np.random.default_rng(0).permutation(len(pairs)) < SAMPLE_SIZE
+    sample = list(itertools.compress(with_progress(pairs, "Sampling"), chosen))
+    sources, targets = ([pair[i] for pair in sample if pair[i].strip()] for i in (0, 1))
+    if not (sources and targets):
+        raise UserError("One side of the training pairs has no text.")
+    return sources, targets
+
+
+def _warn_of_unknowns(tokenizer: Tokenizer, path: str, pairs: Sequence[Sequence[str]]) -> None:
+    for side, lines in zip(("source", "target"), zip(*pairs, strict=True), strict=False):
+        ids = list(itertools.chain.from_iterable(tokenizer.encode_many(lines)))
+        if ids.count(UNK) > _MOST_UNKNOWN * len(ids):
+            logger.warning(
+                "%s lacks %.0f%% of the %s tokens in the first training pairs. It must serve both "
+                "languages, and a word list needs text that is cut as its words are.",
+                path,
+                100 * ids.count(UNK) / len(ids),
+                side,
+            )

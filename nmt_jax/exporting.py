@@ -1,0 +1,99 @@
+"""A model's whole search as StableHLO, which runs where this package is not installed."""
+
+import functools
+import logging
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from nmt_jax.bundle import Bundle
+from nmt_jax.data.tokenizers.base import MAX_TOKENS, PAD
+from nmt_jax.data.tokenizers.wordpiece import WordpieceTokenizer
+from nmt_jax.decoding import DecodeConfig
+from nmt_jax.errors import UserError
+from nmt_jax.files import PathLike, contents, locate, new_folder, replacing
+from nmt_jax.inference.programs import search_batch, search_settings
+
+__all__ = ["export_stablehlo"]
+
+logger = logging.getLogger(__name__)
+
+PLATFORMS = "cpu", "cuda", "tpu"
+_OF_TEXT = "split_sentences", "keep_verbatim", "fold_capitals", "remove_bpe"
+
+
+def export_stablehlo(bundle: Bundle, folder: PathLike) -> None:
+    """Writes `search.stablehlo`, `weights.npz` and `tokenizer.model` to a new folder.
+
+    The program takes the list of weights, a padded matrix of SentencePiece's ids and each row's
+    length. It returns the best output's ids and their number, under the model's own search.
+    """
+    tokenizer, config, folder = bundle.tokenizers.source, bundle.config.decode, locate(folder)
+    if not isinstance(tokenizer, WordpieceTokenizer):
+        raise UserError(
+            "StableHLO needs a model with wordpieces, which SentencePiece can cut without this "
+            f"package. The tokenizer of this one is {bundle.tokenizers.kind}."
+        )
+    if config.temperature is not None:
+        raise UserError(
+            "StableHLO holds a beam search, and this model samples. Give --temperature="
+        )
+    if contents(folder):
+        raise UserError(f"{folder} is not empty. Give a new folder for the model.")
+    if left_out := [f"--{name}" for name in _OF_TEXT if getattr(config, name)]:
+        logger.warning("The program works on ids, so it leaves out %s.", ", ".join(left_out))
+    weights, structure = jax.tree.flatten(jax.device_get(bundle.variables))
+    rows, width = jax.export.symbolic_shape("rows, width")
+    inputs = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(rows, width), (rows,)])
+    program = jax.jit(functools.partial(_search, bundle, tokenizer, structure))
+    exported = jax.export.export(program, platforms=PLATFORMS)(weights, *inputs)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with new_folder(folder) as place:
+        files = {
+            "search.stablehlo": bytes(exported.serialize()),
+            "tokenizer.model": tokenizer.to_bytes(),
+        }
+        for name, content in files.items():
+            with replacing(place / name) as file:
+                file.write(content)
+        with replacing(place / "weights.npz") as file:
+            np.savez(file, *weights)
+
+
+def _search(
+    bundle: Bundle,
+    tokenizer: WordpieceTokenizer,
+    structure: Any,
+    weights: list[Array],
+    ids: Int[Array, "rows width"],
+    lengths: Int[Array, " rows"],
+) -> tuple[Int[Array, "rows time"], Int[Array, " rows"]]:
+    config, (rows, width) = bundle.config.decode, ids.shape
+    ours, theirs = map(jnp.asarray, tokenizer._id_tables())
+    reserved = jnp.array([bundle.tokenizers.prefix(config.target_language, config.tag)], jnp.int32)
+    source = jnp.where(jnp.arange(width)[None] < lengths[:, None], ours[ids], PAD)
+    source = jnp.hstack([jnp.repeat(reserved, rows, axis=0), source])[:, :MAX_TOKENS]
+    caps = jnp.array([config.length_cap(n) for n in range(MAX_TOKENS + 1)])
+    traced, static = search_settings(config, nbest=1)
+    found = search_batch(
+        (structure.unflatten(weights),),
+        source,
+        caps[jnp.sum(source != PAD, axis=1)] * (lengths > 0),
+        jnp.zeros((rows, 2), jnp.uint32),
+        traced,
+        models=(bundle.model.clone(dtype=jnp.dtype(config.precision)),),
+        never_output=bundle.tokenizers.never_output,
+        max_length=_longest(config, source.shape[1]),
+        keep_attention=False,
+        **static,
+    )
+    return theirs[found.tokens[:, 0]], (found.lengths - found.finished)[:, 0]
+
+
+def _longest(config: DecodeConfig, width: Any) -> Any:
+    """No less than `length_cap`, for a symbolic width."""
+    return config.max_length or math.ceil(config.max_length_ratio) * width + config.length_cap(0)

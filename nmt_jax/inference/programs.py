@@ -1,0 +1,174 @@
+"""The compiled programs: one batch's search, scores or attention, on each device's own rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from nmt_jax.data.batching import Batch
+from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
+from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sample
+from nmt_jax.decoding.constraints import Constraints, with_prefix, with_terms
+from nmt_jax.decoding.ensembles import log_mean_probability
+from nmt_jax.decoding.protocol import Step
+from nmt_jax.errors import UserError
+from nmt_jax.models import Model
+from nmt_jax.models.layers.dropout import NO_DROPOUT
+from nmt_jax.models.layers.linear import float32_products
+from nmt_jax.models.protocol import Variables
+
+Ids = Sequence[int]
+
+
+def start_search(
+    model: Model, variables: Variables, source: Int[Array, "batch source"], max_length: int
+) -> tuple[PyTree, PyTree]:
+    """The memory and the first state of each source."""
+    if jax.export.is_symbolic_dim(source.shape[0]):  # A model may ask for the `len` of its batch.
+        each = jax.vmap(lambda row: start_search(model, variables, row[None], max_length))(source)
+        return jax.tree.map(lambda x: x[:, 0], each)
+    bound = model.bind(variables)
+    return bound.start_decoder(bound.encode(source, source != PAD, dropout=NO_DROPOUT), max_length)
+
+
+def model_step(model: Model, variables: Variables, memory: PyTree, never_output: Ids = ()) -> Step:
+    """The search's view of a model, given one sentence's memory without a batch axis."""
+    # Matrices are rounded before the loop. In it, widening and rounding again cancel.
+    variables = _with_matrices(variables, jnp.float32, model.dtype)
+
+    def step(state: PyTree, token: Int[Array, ""]) -> PyTree:
+        batch_of_one = jax.tree.map(lambda x: x[None], (memory, state, token[None]))
+        weights = _with_matrices(variables, model.dtype, jnp.float32)
+        bound = model.bind(weights)
+        features, attention, state = bound.decode(*batch_of_one, dropout=NO_DROPOUT)
+        log_probs, attention = jax.tree.map(
+            lambda x: x[0, 0], (bound.log_probs(features), attention)
+        )
+        state = jax.tree.map(lambda x: x[0], state)
+        banned = np.isin(np.arange(len(log_probs)), never_output)
+        return jnp.where(banned, -jnp.inf, log_probs), attention, state
+
+    return step
+
+
+def _with_matrices(variables: Variables, before: Any, after: Any) -> Variables:
+    def convert(x: Array) -> Array:
+        return x.astype(after) if x.ndim == 2 and x.dtype == before else x
+
+    return jax.tree.map(convert, variables)
+
+
+def _by_rows(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
+    """`function(shared, rows)` on each device, so that no search waits for another's last step."""
+    if mesh is None or mesh.size == 1:
+        return function
+    whole, split = PartitionSpec(), PartitionSpec("rows")
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
+    )
+
+
+def search_settings(config: DecodeConfig, nbest: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of `search_batch` that are traced, and those that are compiled in."""
+    if config.temperature is None:
+        margin = np.inf if config.prune_margin is None else config.prune_margin
+        traced = {"length_penalty": config.length_penalty, "prune_margin": margin}
+        traced["coverage_penalty"] = config.coverage_penalty
+        static = {"beam_size": config.beam_size, "nbest": nbest, "shrinking": config.shrinking}
+    else:
+        traced, static = {"temperature": config.temperature}, {"samples": nbest}
+        traced |= {x: value for x in ("top_k", "top_p") if (value := getattr(config, x))}
+    return {name: np.float32(value) for name, value in traced.items()}, static
+
+
+_STATIC = "max_length", "keep_attention", "beam_size", "nbest", "shrinking", "samples"
+
+
+@functools.partial(jax.jit, static_argnames=("models", "mesh", "never_output", *_STATIC))
+def search_batch(
+    variables: tuple[Variables, ...],
+    source: Int[Array, "batch source"],
+    caps: Int[Array, " batch"],
+    seeds: Int[Array, "batch 2"],
+    traced: dict[str, Any],
+    constraints: Constraints | None = None,
+    continues: Bool[Array, " vocab"] | None = None,
+    *,
+    models: tuple[Model, ...],
+    never_output: tuple[int, ...],
+    mesh: Mesh | None = None,
+    **static: Any,
+) -> Hypotheses:
+    def search_rows(shared: PyTree, rows: PyTree) -> Hypotheses:
+        (variables, traced, continues), (source, *others) = shared, rows
+
+        def one_sentence(
+            encoded: PyTree, mask: Array, cap: Array, seed: Array, own: Any
+        ) -> Hypotheses:
+            memories, states = zip(*encoded, strict=True)
+            members = zip(models, variables, memories, strict=True)
+            step = ensemble([model_step(*member, never_output) for member in members])
+            if own is not None:
+                if continues is not None:
+                    step, states = with_terms(
+                        step, states, own.terms, continues=continues, eos_id=EOS
+                    )
+                step, states = with_prefix(step, states, own.prefix, own.prefix_length)
+            options = {"bos_id": BOS, "eos_id": EOS, "length_cap": cap, **traced, **static}
+            if "temperature" in traced:
+                key = jax.random.fold_in(jax.random.key(seed[0]), seed[1])
+                return sample(step, states, key, **options)
+            return beam_search(step, states, source_mask=mask, **options)
+
+        mask, members = source != PAD, zip(models, variables, strict=True)
+        encoded = [start_search(*member, source, static["max_length"]) for member in members]
+        return jax.vmap(one_sentence)(encoded, mask, *others)
+
+    with float32_products(models[0].dtype):
+        rows = source, caps, seeds, constraints
+        return _by_rows(search_rows, mesh)((variables, traced, continues), rows)
+
+
+@functools.partial(jax.jit, static_argnames=("models", "mesh"))
+def score_batch(
+    variables: tuple[Variables, ...],
+    batch: Batch,
+    models: tuple[Model, ...],
+    mesh: Mesh | None = None,
+) -> Float[Array, "batch time"]:
+    def score_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:
+        members = []
+        for model, weights in zip(models, variables, strict=True):
+            bound = model.bind(weights)
+            features = bound(batch.source, batch.source != PAD, batch.target_input)
+            members.append(-bound.token_losses(features, batch.target)[1])
+        return log_mean_probability(members)
+
+    with float32_products(models[0].dtype):
+        return _by_rows(score_rows, mesh)(variables, batch)
+
+
+@functools.partial(jax.jit, static_argnames=("models", "mesh"))
+def attend_batch(
+    variables: tuple[Variables, ...],
+    batch: Batch,
+    models: tuple[Model, ...],
+    mesh: Mesh | None = None,
+) -> Float[Array, "batch time source"]:
+    """With teacher forcing: the mean of the members that have any."""
+
+    def attend_rows(variables: tuple[Variables, ...], batch: Batch) -> Array:
+        inputs = batch.source, batch.source != PAD, batch.target_input
+        members = zip(models, variables, strict=True)
+        found = [model.bind(weights).teacher_force(*inputs)[1] for model, weights in members]
+        if not (found := [x for x in found if x is not None]):
+            raise UserError("This model has no attention, so it cannot align words.")
+        return jnp.stack(found).mean(axis=0)
+
+    with float32_products(models[0].dtype):
+        return _by_rows(attend_rows, mesh)(variables, batch)

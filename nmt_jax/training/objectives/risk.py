@@ -1,0 +1,43 @@
+"""Minimum risk training (Shen et al. 2016; Edunov et al. 2018).
+
+    Q(Y) = P(Y | X)^s / sum_{Y' in S} P(Y' | X)^s,    O = alpha O_ML + sum_n sum_{Y in S} Q(Y) r(Y)
+
+S is the set of distinct samples. The sum is exact over it, where GNMT's is an estimate.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from nmt_jax.config import Settings, setting
+from nmt_jax.models.protocol import Variables
+from nmt_jax.training.objectives.protocol import OBJECTIVES, register_objective
+from nmt_jax.training.objectives.reinforcement import MixedObjective, RewardedBatch, Samples
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RiskSettings(Settings):
+    sharpness: float = setting(1.0, "The power of each candidate's probability.", above=0)
+    per_token: bool = setting(True, "Divide that power by the candidate's length.")
+
+
+@register_objective("risk", settings=RiskSettings)
+@dataclasses.dataclass(frozen=True)
+class RiskObjective(MixedObjective):
+    """The negative of O. Call `sample`, then `reward`, then the objective."""
+
+    def _expected_reward(self, variables: Variables, batch: RewardedBatch) -> Array:
+        has_own = OBJECTIVES.settings_of(self.config.kind) is RiskSettings
+        own = self.config.part(RiskSettings) if has_own else RiskSettings()
+        power = own.sharpness / (jnp.maximum(batch.samples.lengths, 1) if own.per_token else 1)
+        q = jax.nn.softmax(power * self._log_probs(variables, batch), where=_firsts(batch.samples))
+        return jnp.sum(q * batch.rewards)
+
+
+def _firsts(samples: Samples) -> Bool[Array, "batch samples"]:
+    """False where an earlier sample of the same sentence has the same tokens."""
+    tokens, lengths = samples
+    same = jnp.all(tokens[:, :, None] == tokens[:, None], axis=-1)
+    return ~jnp.tril(same & (lengths[:, :, None] == lengths[:, None]), k=-1).any(axis=-1)

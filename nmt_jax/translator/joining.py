@@ -1,0 +1,48 @@
+"""The translations of a line, from those of its sentences."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from nmt_jax.translator.results import Translation
+
+
+def joined(
+    gaps: Sequence[str], sentences: Sequence[Sequence[Translation]], nbest: int, sampled: bool
+) -> list[Translation]:
+    """`gaps` lie around and between the sentences. Scores add up, so the best sums are kept."""
+    if not any(gaps) and len(sentences) == 1:
+        return list(sentences[0])
+    if sampled:
+        return [_line(gaps, own) for own in zip(*sentences, strict=True)] or [_line(gaps, ())]
+    best: list[tuple[float, tuple[Translation, ...]]] = [(0.0, ())]
+    for found in sentences:
+        longer = [(score + x.score, (*own, x)) for score, own in best for x in found]
+        best = sorted(longer, key=lambda x: -x[0])[:nbest]
+    return [_line(gaps, own) for _, own in best]
+
+
+def _line(gaps: Sequence[str], sentences: Sequence[Translation]) -> Translation:
+    texts = [gaps[0]]
+    for i, (own, gap) in enumerate(zip(sentences, gaps[1:], strict=True), start=1):
+        # Chinese has no space after a full stop, and its translation needs one.
+        needs_space = not gap and i < len(sentences) and own.text[-1:].isascii()
+        texts += [own.text, gap + " " * needs_space]
+    return Translation(
+        text="".join(texts),
+        score=sum((x.score for x in sentences), 0.0),
+        log_prob=sum((x.log_prob for x in sentences), 0.0),
+        finished=all(x.finished for x in sentences),
+        pieces=[*itertools.chain.from_iterable(x.pieces for x in sentences)],
+        source_pieces=[*itertools.chain.from_iterable(x.source_pieces for x in sentences)],
+        attention=_diagonal([x.attention for x in sentences if x.attention is not None]),
+    )
+
+
+def _diagonal(blocks: Sequence[np.ndarray]) -> np.ndarray | None:
+    if not blocks:
+        return None
+    from scipy.linalg import block_diag
+
+    return block_diag(*blocks)

@@ -1,0 +1,179 @@
+"""The search for sentences of text, and a second one for those that lost a term."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nmt_jax.data import Tokenizers
+from nmt_jax.data.tokenizers.base import MAX_TOKENS, UNK
+from nmt_jax.decoding import Hypotheses
+from nmt_jax.decoding.config import as_output
+from nmt_jax.errors import UserError
+from nmt_jax.inference import Demand, Inference
+from nmt_jax.translator.reading import Reader, Source, Span
+from nmt_jax.translator.results import Translation
+from nmt_jax.translator.writing import Term, has_terms, with_marks, write
+
+logger = logging.getLogger(__name__)
+
+_SEEDS_APART = 2654435761  # For the sentences of a line. Its multiples spread over 32 bits.
+
+
+class Sentence(NamedTuple):
+    text: str
+    line: int  # From 1.
+    place: int  # In its line, from 0.
+    prefix: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """`continues` gives what `with_terms` needs, the first time that it is needed."""
+
+    inference: Inference
+    tokenizers: Tokenizers
+    reader: Reader
+    nbest: int
+    attention: bool
+    continues: Callable[[], np.ndarray]
+
+    @functools.cached_property
+    def _reserved(self) -> list[int]:
+        config = self.reader.config
+        return self.tokenizers.prefix(config.target_language, config.tag)
+
+    def __call__(self, sentences: Sequence[Sentence]) -> list[list[Translation]]:
+        """A model's own translation stands wherever it has all that is asked."""
+        sources = [self.reader.read(x.text) for x in sentences]
+        results = dict(self._search(sentences, sources, with_terms=False))
+        sources = [self.reader.read(x.text, results[i][0].text) for i, x in enumerate(sentences)]
+        failed = [
+            i
+            for i, source in enumerate(sources)
+            if source.terms and not all(has_terms(x.text, source) for x in results[i])
+        ]
+        again = [sentences[i] for i in failed], [sources[i] for i in failed]
+        results |= {failed[i]: found for i, found in self._search(*again, with_terms=True)}
+        return [results[i] for i in range(len(sentences))]
+
+    def _search(
+        self, sentences: Sequence[Sentence], sources: Sequence[Source], with_terms: bool
+    ) -> Iterator[tuple[int, list[Translation]]]:
+        config, sides = self.reader.config, self.tokenizers
+        ids = [
+            self._encode(x.text, own.line, not with_terms)
+            for x, own in zip(sources, sentences, strict=True)
+        ]
+        terms = [
+            self._terms(source, own.prefix) if with_terms else []
+            for source, own in zip(sources, sentences, strict=True)
+        ]
+        demands = None
+        if with_terms or any(x.prefix for x in sentences):
+            prefixes = (sides.target.encode(x.prefix) if x.prefix else [] for x in sentences)
+            demands = [
+                Demand(x, [term[1:] for term in own])
+                for x, own in zip(prefixes, terms, strict=True)
+            ]
+        seeds = [(x.line + x.place * _SEEDS_APART) % 2**32 for x in sentences]
+        sampling = config.temperature is not None
+        # Different tokens can spell the same text, so an n-best list is drawn from the whole beam.
+        wanted = self.nbest if sampling or self.nbest == 1 else config.beam_size
+        continues = self.continues() if any(terms) else None
+        for i, found in self.inference.search(
+            ids, seeds, config, wanted, self.attention, demands, continues
+        ):
+            if not (slots := np.flatnonzero(np.isfinite(found.scores)).tolist()):
+                raise UserError(
+                    f"The model gives no finite score for line {sentences[i].line}. If its "
+                    "training diverged, train it again with a lower --schedule.learning_rate."
+                )
+            own = (
+                Hypotheses._make(None if x is None else x[slot] for x in found) for slot in slots
+            )
+            texts = [self._translation(x, sources[i], terms[i], sentences[i].prefix) for x in own]
+            yield i, texts if sampling else distinct(texts)[: self.nbest]
+
+    def _encode(self, text: str, line: int, warns: bool) -> list[int]:
+        ids = [*self._reserved, *self.tokenizers.source.encode(text)]
+        if warns and len(ids) > MAX_TOKENS:
+            logger.warning(
+                "Line %d has %d tokens. Only the first %d are translated, without "
+                "--split_sentences.",
+                *(line, len(ids), MAX_TOKENS),
+            )
+        return ids[:MAX_TOKENS]
+
+    def _position(self, source: Source, offset: int) -> int:
+        return len(self._reserved) + self.reader.count(source.text[:offset].rstrip())
+
+    def _terms(self, source: Source, prefix: str) -> list[Term]:
+        """As far as the model reads, and less those that a prefix has."""
+        terms = []
+        for span in (x for x in source.terms if x.text not in prefix):
+            start, end = (self._position(source, x) for x in span[:2])
+            if end > MAX_TOKENS:
+                break
+            terms.append(Term(span.text, min(start, end - 1), end, self._cue(span, source)))
+        return terms
+
+    def _cue(self, span: Span, source: Source) -> int:
+        """The token that spells what the model read, if a single one does, and it may copy that."""
+        target, own = self.tokenizers.target, source.text[span.start : span.end]
+        last = target.encode(source.text[max(0, span.start - 1) : span.end])[-1]
+        return last if span.is_copied and target.decode([last]) == own else -1
+
+    def _translation(
+        self, found: Hypotheses, source: Source, terms: Sequence[Term], prefix: str
+    ) -> Translation:
+        """`found` is a single hypothesis."""
+        sides, size, finished = self.tokenizers, len(self.tokenizers.target), bool(found.finished)
+        read = [*sides.source.pieces(self._reserved), *sides.source.split(source.text)][:MAX_TOKENS]
+        times = np.flatnonzero(found.tokens[: found.lengths] != size)  # That token writes nothing.
+        ids = found.tokens[times].tolist()
+        focus = (
+            times * len(read) // max(1, len(times)) if found.focus is None else found.focus[times]
+        )
+        pieces: list[str | Term] = [*sides.target.pieces([x if x < size else UNK for x in ids])]
+        for time, token in enumerate(ids):
+            if token > size:
+                term = terms[token - size - 1]
+                pieces[time], focus[time] = term, term.start
+            elif token == UNK and sides.target.copies_unknowns and found.focus is not None:
+                # A reserved token is never copied: the first word stands in for it.
+                word = read[max(focus[time], len(self._reserved))]
+                pieces[time] = sides.dictionary.get(word, word)
+        if prefix:  # It may have words that the vocabulary lacks.
+            given = sides.target.split(prefix)
+            pieces[: len(given)] = given
+
+        def text_of(some: Sequence[str | Term]) -> str:
+            return as_output([write(sides.target, some, source.shouted)], self.reader.config)[0]
+
+        written = pieces[: len(pieces) - finished]
+        cut_off = [x for i, x in enumerate(terms) if size + 1 + i not in ids]
+        text = text_of([*written, *cut_off])
+        if source.marks:
+            offsets = [min(len(text_of(written[:i])), len(text)) for i in range(len(written) + 1)]
+            marks = [
+                x._replace(start=self._position(source, x.start)) for x in source.marks[:MAX_TOKENS]
+            ]
+            text = with_marks(text, offsets, focus[: len(written)].tolist(), marks)
+        attention = (
+            None if found.attention is None else np.array(found.attention[times, : len(read)])
+        )
+        shown = [x.text if isinstance(x, Term) else x for x in pieces]
+        return Translation(
+            text, float(found.scores), float(found.log_probs), finished, shown, read, attention
+        )
+
+
+def distinct(translations: Sequence[Translation]) -> list[Translation]:
+    first: dict[str, Translation] = {}
+    for translation in translations:
+        first.setdefault(translation.text, translation)
+    return list(first.values())

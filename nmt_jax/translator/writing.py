@@ -1,0 +1,89 @@
+"""From the pieces that a search chose to text, with the source's terms and marks in it."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from nmt_jax import verbatim
+from nmt_jax.data import Tokenizer
+from nmt_jax.data.glossary import UNSPACED
+from nmt_jax.translator.reading import Mark, Source
+
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}--[{UNSPACED}]]"  # Of a script with spaces between its words.
+_ONE_WORD = regex.compile(rf"{_LETTER}{{2,}}", regex.VERSION1)
+_OPENS = regex.compile(rf"""([\p{{Ps}}\p{{Pi}}\p{{Sc}}¿¡/{UNSPACED}]|\S-|(^|\s)["'#]) $""")
+
+
+class Term(NamedTuple):
+    """Text that is written as it is, with its run of source positions and its cue."""
+
+    text: str
+    start: int
+    end: int
+    cue: int
+
+
+def continuing_tokens(tokenizer: Tokenizer) -> np.ndarray:
+    """Whether each token goes on with the word before it."""
+    word = tokenizer.split("a")
+    texts = (tokenizer.join([*word, x]) for x in tokenizer.pieces(range(len(tokenizer))))
+    return np.array([_ONE_WORD.fullmatch(text) is not None for text in texts])
+
+
+def has_terms(text: str, source: Source) -> bool:
+    """Whether a translation has a glossary's terms, and what is verbatim just as often."""
+    kept, count = verbatim.kept(" ".join(x.text for x in source.terms), text)
+    return kept == count and all(
+        len(_whole(term).findall(text)) >= n
+        for term, n in Counter(x.text for x in source.terms).items()
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _whole(term: str) -> regex.Pattern[str]:
+    before, after = (rf"(?<!{_LETTER})", "" if term[-1].isdigit() else f"(?!{_LETTER})")
+    return regex.compile(before + regex.escape(term) + after, regex.VERSION1)
+
+
+def write(tokenizer: Tokenizer, pieces: Sequence[str | Term], shouted: bool) -> str:
+    """Each run of pieces is joined between dummy words, which show where spaces belong."""
+    ends = [i for i, x in enumerate(pieces) if isinstance(x, Term)]
+    text, dummy = "", tokenizer.split("a") if ends else []
+    for start, end in zip([-1, *ends], [*ends, len(pieces)], strict=True):
+        after_term, before_term = start >= 0, end < len(pieces)
+        run = [*dummy * after_term, *map(str, pieces[start + 1 : end]), *dummy * before_term]
+        own = tokenizer.join(run)
+        own = own[after_term : len(own) - before_term]
+        text += own.upper() if shouted else own
+        if before_term:
+            text = text[:-1] if _OPENS.search(text[-3:]) else text
+            text += " " * bool(_ONE_WORD.fullmatch(text[-1:] + pieces[end][0][0])) + pieces[end][0]
+    return text
+
+
+def with_marks(
+    text: str, offsets: Sequence[int], focus: Sequence[int], marks: Sequence[Mark]
+) -> str:
+    """Puts each mark between the two words where the fewest pieces are on its wrong side.
+
+    Args:
+        offsets: Where each piece starts in `text`, and where the last one ends.
+        focus: The source position that each piece translates.
+        marks: In order. Each starts at a source position.
+    """
+    inside = {i for start, end, _ in verbatim.spans(text) for i in range(start + 1, end)}
+    is_gap = [x not in inside and not _ONE_WORD.fullmatch(text[x - 1 : x + 1]) for x in offsets]
+    parts, done, first = [], 0, 0
+    for position, mark, opens in marks:
+        costs = np.cumsum([0, *np.where(np.less(focus, position), -1, 1)])
+        costs = np.where(is_gap, costs, np.inf)[first:]
+        # Among equals, a pair of tags takes the wider run of words.
+        first += int(costs.argmin() if opens else len(costs) - 1 - costs[::-1].argmin())
+        cut = max(done, offsets[first] + (opens and text[offsets[first] :].startswith(" ")))
+        parts += [text[done:cut], mark]
+        done = cut
+    return "".join([*parts, text[done:]])

@@ -1,0 +1,51 @@
+"""What a translation must carry over unchanged: numbers, addresses, code, tags and emoji."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import regex
+
+# Every repeat is bounded, or can start only where a word does, so the time is linear.
+_NAME, _START = r"[A-Za-z0-9_]", r"(?<![A-Za-z0-9_])"
+_TAIL = r"""(?:[^\s<>"`()\p{Han}]|\([^\s()<>]{0,99}\)){0,2000}(?<![.,;:!?'»”’\]*])"""
+_PRINTF = r"(?<!\d)%(?:\d\$|\(\w{1,60}\))?[-+0]?\d{0,3}(?:\.\d)?"
+
+_CODE = r"(?:(?::[a-z]{1,20}){1,3}:)?(?P<ticks>``?)[^`]{1,500}(?P=ticks)|<code>.{0,500}?</code>"
+_ADDRESS = rf"{_START}(?:[a-z]{{2,9}}://|www\.){_TAIL}"
+_MAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}@[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]+)+"
+_DOTTED = (
+    rf"{_START}[A-Za-z_][A-Za-z0-9_-]{{1,63}}+(?:\.[a-z_]{_NAME}++){{1,20}}+(?!\w)(?:/{_TAIL})?"
+)
+_PATH = r"(?<![^\s(])(?:~|\.\.?)?(?:/[A-Za-z_.][A-Za-z0-9_.-]*)+/?(?<![.])"
+_PLACEHOLDER = r"\{\{[^{}]{0,60}\}\}|\$?\{[^{}\s]{0,60}\}|" + _PRINTF + r"[srx@](?!\p{L})"
+_HANDLE = rf"(?<![\w&])[$@#][A-Za-z_]{_NAME}*+(?!\w)"
+_IDENTIFIER = rf"{_START}(?={_NAME}*?(?:[A-Za-z]\d|_{_NAME}|{_NAME}_)){_NAME}++"
+_ENTITY = r"&(?!apos;|quot;)(?:[a-z]{2,8}|#\d{1,7});"  # Tokenised text spells words with those.
+_TAG = r"</?[A-Za-z][\w:-]{0,30}(?:\s[^<>]{0,2000})?/?>"
+_EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F?\u20E3)\X"
+_DIGITS = r"(?:(?<![^\s(])\+)?\d++(?:[.,:/-]\d++)*+"
+
+_KINDS = {
+    "word": [_CODE, _ADDRESS, _MAIL, _DOTTED, _PATH, _PLACEHOLDER, _HANDLE, _IDENTIFIER, _ENTITY],
+    "mark": [_TAG, _EMOJI],
+    "number": [_PRINTF + r"[dif](?!\p{L})", _DIGITS],
+}
+_SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(x)})" for kind, x in _KINDS.items()))
+
+
+def spans(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start and end of each, and its kind. A "mark" lies between words, unlike the others."""
+    for found in _SPAN.finditer(text):
+        yield found.start(), found.end(), next(kind for kind in _KINDS if found[kind])
+
+
+def kept(source: str, translation: str) -> tuple[int, int]:
+    """How many of the source's spans the translation has just as often, and how many there are."""
+    if not (wanted := _counts(source)):
+        return 0, 0
+    found = _counts(translation)
+    return sum(n for x, n in wanted.items() if found[x] == n), wanted.total()
+
+
+def _counts(text: str) -> Counter[str]:
+    return Counter(text[start:end] for start, end, _ in spans(text))
