@@ -31,11 +31,13 @@ _KINDS = {
     "number": [_PRINTF + r"[dif](?!\p{L})", _DIGITS],
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(x)})" for kind, x in _KINDS.items()))
+# Every span has one. Most sentences have none, and this is far quicker to look for.
+_SIGN = regex.compile(r"[\d`<@/{%$#_&\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3]|\.\S")
 
 
 def spans(text: str) -> Iterator[tuple[int, int, str]]:
     """The start and end of each, and its kind. A "mark" lies between words, unlike the others."""
-    for found in _SPAN.finditer(text):
+    for found in _SPAN.finditer(text) if _SIGN.search(text) else ():
         yield found.start(), found.end(), next(kind for kind in _KINDS if found[kind])
 
 

@@ -92,7 +92,8 @@ class Reader:
         most = min(2 * self.usual_length, MAX_TOKENS // 2) if self.usual_length else _MOST_TOKENS
 
         def fits(start: int, end: int) -> bool:
-            return self.count(self._standing_in(line[start:end])) <= most
+            text = line[start:end]
+            return self.count(text) <= most or self.count(self._standing_in(text)) <= most
 
         for bounds in prose.sentence_bounds(bare, self.config.source_language):
             yield from prose.in_parts(bare, *bounds, fits)
