@@ -6,33 +6,37 @@ from collections.abc import Iterator
 import regex
 
 # Every repeat is bounded, or can start only where a word does, so the time is linear.
-_NAME, _START = r"[A-Za-z0-9_]", r"(?<![A-Za-z0-9_])"
-_TAIL = r"""(?:[^\s<>"`()\p{Han}]|\([^\s()<>]{0,99}\)){0,2000}(?<![.,;:!?'»”’\]*])"""
-_PRINTF = r"(?<!\d)%(?:\d\$|\(\w{1,60}\))?[-+0]?\d{0,3}(?:\.\d)?"
+_IN_NAME = r"\p{Latin}\p{M}0-9_"
+_NAME, _START, _FIRST = f"[{_IN_NAME}]", f"(?<![{_IN_NAME}])", r"[\p{Latin}_]"
+_ENDS_ADDRESS = r"""\s<>"`()\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}、。，،…—"""
+_TAIL = rf"(?:[^{_ENDS_ADDRESS}]|\([^\s()<>]{{0,99}}\)){{0,2000}}(?<![.,;:!?'»”’\]*])"
+_PRINTF = r"(?<!\d)%(?:\d\$|\(\w{1,60}\))?[-+0]?\d{0,3}(?:\.\d)?(?:ll?|z)?"
 
 _CODE = r"(?:(?::[a-z]{1,20}){1,3}:)?(?P<ticks>``?)[^`]{1,500}(?P=ticks)|<code>.{0,500}?</code>"
-_ADDRESS = rf"{_START}(?:[a-z]{{2,9}}://|www\.){_TAIL}"
-_MAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}@[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]+)+"
-_DOTTED = (
-    rf"{_START}[A-Za-z_][A-Za-z0-9_-]{{1,63}}+(?:\.[a-z_]{_NAME}++){{1,20}}+(?!\w)(?:/{_TAIL})?"
-)
-_PATH = r"(?<![^\s(])(?:~|\.\.?)?(?:/[A-Za-z_.][A-Za-z0-9_.-]*)+/?(?<![.])"
-_PLACEHOLDER = r"\{\{[^{}]{0,60}\}\}|\$?\{[^{}\s]{0,60}\}|" + _PRINTF + r"[srx@](?!\p{L})"
-_HANDLE = rf"(?<![\w&])[$@#][A-Za-z_]{_NAME}*+(?!\w)"
+_ADDRESS = rf"{_START}(?i:[a-z]{{2,9}}://|www\.|[a-z]:\\){_TAIL}"
+_MAIL = rf"(?<![{_IN_NAME}.+-])[{_IN_NAME}.+-]{{1,64}}@[{_IN_NAME}-]{{1,63}}(?:\.[{_IN_NAME}-]+)+"
+_DOTTED = rf"{_START}{_FIRST}[{_IN_NAME}-]{{1,63}}+(?:\.[a-z_]{_NAME}++){{1,20}}+(?:/{_TAIL})?"
+_PATH = rf"(?<![^\s(])(?:~|\.\.?)?(?:/(?:{_FIRST}|\.)[{_IN_NAME}.-]*)+/?(?<![.])"
+_PLACEHOLDER = rf"\{{\{{[^{{}}]{{0,60}}\}}\}}|\$?\{{[^{{}}]{{0,60}}\}}|{_PRINTF}[scrx@](?!\p{{L}})"
+_HANDLE = rf"(?<![\w&])[$@#]{_FIRST}{_NAME}*+"
 _IDENTIFIER = rf"{_START}(?={_NAME}*?(?:[A-Za-z]\d|_{_NAME}|{_NAME}_)){_NAME}++"
-_ENTITY = r"&(?!apos;|quot;)(?:[a-z]{2,8}|#\d{1,7});"  # Tokenised text spells words with those.
-_TAG = r"</?[A-Za-z][\w:-]{0,30}(?:\s[^<>]{0,2000})?/?>"
-_EMOJI = r"(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F?\u20E3)\X"
-_DIGITS = r"(?:(?<![^\s(])\+)?\d++(?:[.,:/-]\d++)*+"
+# Tokenised text spells words with the first two.
+_ENTITY = r"&(?!apos;|quot;)(?:[A-Za-z]{2,8}|#\d{1,7}|#[xX]\p{AHex}{1,6});"
+_TAG = r"</?(?:[A-Za-z][\w:-]{0,30}(?:\s[^<>]{0,2000})?|\d{1,3})/?>|<[!?][^<>]{1,2000}>"
+_MARKDOWN = r"(?<=^\s{0,40})(?:#{1,6}|[-*>])(?= )|\*\*|\[(?=[^][]{1,200}\]\()|\]\([^\s()]{1,2000}\)"
+_EMOJI = r"\p{Regional_Indicator}{2}|(?=\p{Extended_Pictographic}|[\d#*]\uFE0F?\u20E3)\X"
+_DIGITS = r"(?:(?<![^\s(])[-+−]|(?<!\d)%)?\d++(?:[.,:/-]\d++)*+"
 
 _KINDS = {
     "word": [_CODE, _ADDRESS, _MAIL, _DOTTED, _PATH, _PLACEHOLDER, _HANDLE, _IDENTIFIER, _ENTITY],
-    "mark": [_TAG, _EMOJI],
-    "number": [_PRINTF + r"[dif](?!\p{L})", _DIGITS],
+    "mark": [_TAG, _MARKDOWN, _EMOJI],
+    "number": [_PRINTF + r"[difu](?!\p{L})", _DIGITS],
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(x)})" for kind, x in _KINDS.items()))
 # Every span has one. Most sentences have none, and this is far quicker to look for.
-_SIGN = regex.compile(r"[\d`<@/{%$#_&\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3]|\.\S")
+_SIGN = regex.compile(
+    r"[\d`<>@/\\{%$#_&*\]\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3]|\.\S|- "
+)
 
 
 def spans(text: str) -> Iterator[tuple[int, int, str]]:

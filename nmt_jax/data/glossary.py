@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import regex
 
 from nmt_jax.buckets import BucketPath
+from nmt_jax.data.prose import visible
 from nmt_jax.data.text import stream_lines
 from nmt_jax.data.tokenizers.base import normalize
 from nmt_jax.errors import UserError
@@ -30,12 +31,12 @@ class Glossary:
         self._terms: dict[tuple[str, ...], str] = {}
         self._longest: dict[str, int] = {}  # By their first units.
         for row in terms.items():
-            if not all(isinstance(x, str) and 0 < len(x.strip()) <= _MOST_CHARACTERS for x in row):
+            if not all(map(_is_term, row)):
                 raise UserError(
                     f"A glossary's terms must be text of 1 to {_MOST_CHARACTERS} characters, "
                     f"unlike those of {str(tuple(row))[:80]}."
                 )
-            source, target = map(normalize, row)
+            source, target = normalize(visible(row[0])), normalize(row[1])
             units = tuple(_UNIT.findall(source))
             self._terms[units], first = target, units[0].lower()
             self._longest[first] = max(len(units), self._longest.get(first, 0))
@@ -52,6 +53,10 @@ class Glossary:
                     done = i + len(words)
                     yield first.start(), units[done - 1].end(), target
                     break
+
+
+def _is_term(text: object) -> bool:
+    return isinstance(text, str) and 0 < len(visible(text).strip()) <= _MOST_CHARACTERS
 
 
 def read_glossary(path: PathLike, encoding: str = "utf-8") -> dict[str, str]:

@@ -1,24 +1,23 @@
-"""Text as people write it: lines of several sentences, capitals and invisible characters."""
+"""Text as people write it: capitals, names and invisible characters."""
 
-import itertools
 from collections.abc import Callable, Iterator
 
 import regex
-import sentencex
 
 from nmt_jax import verbatim
 
 Encode = Callable[[str], list[int]]
 
+_CASED = r"\p{Latin}\p{Greek}\p{Cyrillic}\p{Armenian}"
 # Joiners carry meaning in Persian and in emoji, and a zero-width space parts words in Khmer.
 _INVISIBLE = regex.compile(
     r"[\u00ad\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069]"
-    r"|(?<![^\p{Latin}\p{Greek}\p{Cyrillic}\p{P}\s\d])[\u200b-\u200d]++"
+    rf"|(?<![^{_CASED}\p{{P}}\s\d])[\u200b-\u200d]++(?![^{_CASED}\p{{P}}\s\d])"
 )
+_CASELESS = regex.compile(rf"[\p{{L}}--[{_CASED}]]", regex.VERSION1)
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+")
 _NAME = regex.compile(r"\b[\p{Lu}&&\p{Latin}]\p{Ll}{3,40}\b", regex.VERSION1)
 _LEAST_NAME_PIECES = 5
-_BREAKS = [regex.compile(x) for x in (r"[.!?]\s+", r"[;:]\s+|[；：]", r",\s+|[，、]", r"\s+")]
 
 
 def visible(text: str) -> str:
@@ -31,6 +30,12 @@ def has_letters(text: str) -> bool:
     return bool(_WORD.search(masked(text, marks=" ", others=" ")))
 
 
+def without_marks(text: str) -> str:
+    for start, end, kind in reversed([*verbatim.spans(text)]):
+        text = text[:start] + text[end:] if kind == "mark" else text
+    return " ".join(text.split())
+
+
 def masked(text: str, *, marks: str, others: str) -> str:
     """With one character in place of each of those that are kept verbatim."""
     parts, done = [], 0
@@ -40,31 +45,11 @@ def masked(text: str, *, marks: str, others: str) -> str:
     return "".join([*parts, text[done:]])
 
 
-def sentence_bounds(text: str, language: str | None) -> list[tuple[int, int]]:
-    """The start and end of each sentence, with the spaces after it."""
-    starts = [x["start_index"] for x in sentencex.get_sentence_boundaries(language or "en", text)]
-    return list(itertools.pairwise([0, *starts[1:], len(text)]))
-
-
-def in_parts(
-    text: str, start: int, end: int, fits: Callable[[int, int], bool]
-) -> Iterator[tuple[int, int]]:
-    """Halves a run of `text` until each part `fits`, at its strongest punctuation."""
-    if end - start < 2 or fits(start, end):
-        yield start, end
-        return
-    middle, margin = (start + end) // 2, (end - start) // 5
-    places = (
-        [x.end() for x in kind.finditer(text, start + margin, end - margin - 1)] for kind in _BREAKS
-    )
-    cut = min(next(filter(None, places), [middle]), key=lambda x: abs(x - middle))
-    yield from in_parts(text, start, cut, fits)
-    yield from in_parts(text, cut, end, fits)
-
-
 def is_shouted(text: str) -> bool:
     letters = masked(text, marks=" ", others=" ")
-    return letters.isupper() and sum(map(str.isupper, letters)) > 3
+    return (
+        letters.isupper() and sum(map(str.isupper, letters)) > 3 and not _CASELESS.search(letters)
+    )
 
 
 def usual_case(text: str, encode: Encode) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nmt_jax.data import Tokenizers
 from nmt_jax.data.links import Links, links_from, word_bounds
-from nmt_jax.data.prose import sentence_bounds
+from nmt_jax.data.sentences import sentence_bounds
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.inference import Inference

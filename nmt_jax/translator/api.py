@@ -268,9 +268,8 @@ class Translator:
         for lines in windows:
             divided, sentences = [reader.divide(x.text) for x in lines], list[Sentence]()
             for (number, text, prefix), parts in zip(lines, divided, strict=True):
-                sentences += [
-                    Sentence(x, number, i, prefix * (i == 0)) for i, x in enumerate(parts[1::2])
-                ]
+                own = zip(parts[1::2], reader.prefixes(prefix, parts), strict=True)
+                sentences += [Sentence(x, number, i, start) for i, (x, start) in enumerate(own)]
                 if may_warn and reader.looks_too_long(text):
                     logger.warning(_TOO_LONG, number)
                     may_warn = False

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nmt_jax.errors import UserError
 from nmt_jax.translator.results import Translation
+
+_MOST_TOKENS = 4096  # A line's attention grows with their square.
 
 
 def joined(
@@ -43,6 +46,8 @@ def _line(gaps: Sequence[str], sentences: Sequence[Translation]) -> Translation:
 def _diagonal(blocks: Sequence[np.ndarray]) -> np.ndarray | None:
     if not blocks:
         return None
+    if sum(len(x) for x in blocks) > _MOST_TOKENS:
+        raise UserError(f"Attention is given for lines of up to {_MOST_TOKENS:,} output tokens.")
     from scipy.linalg import block_diag
 
     return block_diag(*blocks)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import regex
 
 from nmt_jax import verbatim
-from nmt_jax.data import Tokenizer, prose
+from nmt_jax.data import Tokenizer, prose, sentences
 from nmt_jax.data.glossary import Glossary
 from nmt_jax.data.tokenizers.base import MAX_TOKENS
 from nmt_jax.data.tokenizers.characters import MixedTokenizer
@@ -75,17 +75,36 @@ class Reader:
     def divide(self, line: str) -> list[str]:
         """What is copied and what is translated, in turns, starting and ending with the first."""
         config = self.config
+        if not prose.visible(line).strip():
+            return [""]
         if not (config.split_sentences or config.keep_verbatim):
-            return ["", line, ""] if line.strip() else [""]
-        line = line.strip()
-        bare = prose.masked(line, marks=" " if config.keep_verbatim else "_", others="X")
-        cuts = [0]
+            return ["", line, ""]
+        bare, cuts = self._masked(line), [0]
         for start, end in self._parts(line, bare) if config.split_sentences else [(0, len(line))]:
             own = bare[start:end]
             start, end = end - len(own.lstrip()), start + len(own.rstrip())
-            if start < end and (not config.keep_verbatim or prose.has_letters(line[start:end])):
+            if self._needs_translating(line[start:end]):
                 cuts += [start, end]
         return [line[start:end] for start, end in itertools.pairwise([*cuts, len(line)])]
+
+    def _masked(self, line: str) -> str:
+        """So that no sentence ends inside what is verbatim, or inside a glossary's term."""
+        bare = [*prose.masked(line, marks=" " if self.config.keep_verbatim else "_", others="X")]
+        for start, end, _ in self.glossary.find(line) if self.glossary else ():
+            bare[start:end] = "X" * (end - start)
+        return "".join(bare)
+
+    def _needs_translating(self, text: str) -> bool:
+        if not self.config.keep_verbatim:
+            return bool(prose.visible(text).strip())
+        return prose.has_letters(text) or bool(self.glossary and any(self.glossary.find(text)))
+
+    def prefixes(self, prefix: str, parts: list[str]) -> list[str]:
+        """One for each sentence of a divided line. The last takes all that is left."""
+        prefix, count = prefix.removeprefix(parts[0].strip()), len(parts) // 2
+        bounds = sentences.sentence_bounds(prefix, None)[:count] if prefix else []
+        cuts = [start for start, _ in bounds] + [len(prefix)] * (count + 1 - len(bounds))
+        return [prefix[start:end].strip() for start, end in itertools.pairwise(cuts)]
 
     def _parts(self, line: str, bare: str) -> Iterator[tuple[int, int]]:
         """Sentences. One that is far longer than the model knows would lose words, so it is cut."""
@@ -95,8 +114,8 @@ class Reader:
             text = line[start:end]
             return self.count(text) <= most or self.count(self._standing_in(text)) <= most
 
-        for bounds in prose.sentence_bounds(bare, self.config.source_language):
-            yield from prose.in_parts(bare, *bounds, fits)
+        for bounds in sentences.sentence_bounds(bare, self.config.source_language, line):
+            yield from sentences.in_parts(bare, *sentences.unquoted(bare, *bounds), fits)
 
     def _standing_in(self, text: str) -> str:
         return self.read(text, attempt="").text if self.config.keep_verbatim else text
@@ -105,7 +124,7 @@ class Reader:
         """Whether a model would be likely to drop some of its sentences."""
         if not self.usual_length or self.count(line) <= 1.5 * self.usual_length:
             return False
-        return len(prose.sentence_bounds(line, self.config.source_language)) > 1
+        return len(sentences.sentence_bounds(line, self.config.source_language)) > 1
 
     def read(self, sentence: str, attempt: str | None = None) -> Source:
         """After a first `attempt` at its translation, stand-ins take the place of what is kept."""
@@ -129,6 +148,7 @@ class Reader:
                 continue
             if attempt is not None and kind in unused and not _SHORT_NUMBER.fullmatch(own):
                 own = next(unused[kind])
+                text += " " * bool(text[-1:].strip())  # The model knows it as a word of its own.
             terms.append(Span(len(text), len(text) + len(own), wanted, kind in unused))
             text += own
         shouted = config.fold_capitals and prose.is_shouted(given)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nmt_jax.data import Tokenizers
+from nmt_jax.data import Tokenizers, prose
 from nmt_jax.data.tokenizers.base import MAX_TOKENS, UNK
 from nmt_jax.decoding import Hypotheses
 from nmt_jax.decoding.config import as_output
@@ -16,7 +17,7 @@ from nmt_jax.errors import UserError
 from nmt_jax.inference import Demand, Inference
 from nmt_jax.translator.reading import Reader, Source, Span
 from nmt_jax.translator.results import Translation
-from nmt_jax.translator.writing import Term, has_terms, with_marks, write
+from nmt_jax.translator.writing import Term, has_terms, not_in, with_marks, write
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +52,11 @@ class Search:
         sources = [self.reader.read(x.text) for x in sentences]
         results = dict(self._search(sentences, sources, with_terms=False))
         sources = [self.reader.read(x.text, results[i][0].text) for i, x in enumerate(sentences)]
-        failed = [
-            i
-            for i, source in enumerate(sources)
-            if source.terms and not all(has_terms(x.text, source) for x in results[i])
-        ]
+        failed, sampling = [], self.reader.config.temperature is not None
+        for i, source in ((i, x) for i, x in enumerate(sources) if x.terms):
+            whole = [has_terms(x.text, source) for x in results[i]]
+            results[i] = list(itertools.compress(results[i], whole))
+            failed += [] if (all(whole) if sampling else whole[0]) else [i]
         again = [sentences[i] for i in failed], [sources[i] for i in failed]
         results |= {failed[i]: found for i, found in self._search(*again, with_terms=True)}
         return [results[i] for i in range(len(sentences))]
@@ -74,7 +75,7 @@ class Search:
         ]
         demands = None
         if with_terms or any(x.prefix for x in sentences):
-            prefixes = (sides.target.encode(x.prefix) if x.prefix else [] for x in sentences)
+            prefixes = (sides.target.encode(self._forced(x.prefix)) for x in sentences)
             demands = [
                 Demand(x, [term[1:] for term in own])
                 for x, own in zip(prefixes, terms, strict=True)
@@ -108,13 +109,16 @@ class Search:
             )
         return ids[:MAX_TOKENS]
 
+    def _forced(self, prefix: str) -> str:
+        return prose.without_marks(prefix) if self.reader.config.keep_verbatim else prefix
+
     def _position(self, source: Source, offset: int) -> int:
         return len(self._reserved) + self.reader.count(source.text[:offset].rstrip())
 
     def _terms(self, source: Source, prefix: str) -> list[Term]:
         """As far as the model reads, and less those that a prefix has."""
         terms = []
-        for span in (x for x in source.terms if x.text not in prefix):
+        for span in not_in(prefix, source.terms):
             start, end = (self._position(source, x) for x in span[:2])
             if end > MAX_TOKENS:
                 break
@@ -148,8 +152,10 @@ class Search:
                 word = read[max(focus[time], len(self._reserved))]
                 pieces[time] = sides.dictionary.get(word, word)
         if prefix:  # It may have words that the vocabulary lacks.
-            given = sides.target.split(prefix)
+            given = sides.target.split(self._forced(prefix))
             pieces[: len(given)] = given
+            shouted = source.shouted and prefix == prefix.upper()
+            source = source._replace(shouted=shouted, marks=tuple(not_in(prefix, source.marks)))
 
         def text_of(some: Sequence[str | Term]) -> str:
             return as_output([write(sides.target, some, source.shouted)], self.reader.config)[0]
@@ -163,6 +169,8 @@ class Search:
                 x._replace(start=self._position(source, x.start)) for x in source.marks[:MAX_TOKENS]
             ]
             text = with_marks(text, offsets, focus[: len(written)].tolist(), marks)
+        if prefix and text.startswith(forced := self._forced(prefix)):
+            text = prefix + text.removeprefix(forced)
         attention = (
             None if found.attention is None else np.array(found.attention[times, : len(read)])
         )

@@ -2,8 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import regex
@@ -11,11 +11,13 @@ import regex
 from nmt_jax import verbatim
 from nmt_jax.data import Tokenizer
 from nmt_jax.data.glossary import UNSPACED
-from nmt_jax.translator.reading import Mark, Source
+from nmt_jax.translator.reading import Mark, Source, Span
+
+Kept = TypeVar("Kept", Span, Mark)
 
 _LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}--[{UNSPACED}]]"  # Of a script with spaces between its words.
 _ONE_WORD = regex.compile(rf"{_LETTER}{{2,}}", regex.VERSION1)
-_OPENS = regex.compile(rf"""([\p{{Ps}}\p{{Pi}}\p{{Sc}}¿¡/{UNSPACED}]|\S-|(^|\s)["'#]) $""")
+_OPENS = regex.compile(rf"""([\p{{Ps}}\p{{Pi}}\p{{Sc}}¿¡/{UNSPACED}]|\S-|(^|\s)["'#*]) $""")
 
 
 class Term(NamedTuple):
@@ -43,9 +45,21 @@ def has_terms(text: str, source: Source) -> bool:
     )
 
 
+def not_in(prefix: str, spans: Sequence[Kept]) -> Iterator[Kept]:
+    """Those that are left when a prefix has written the first ones of each text."""
+    seen = Counter[str]()
+    for span in spans:
+        text = span.text.strip()
+        seen[text] += 1
+        if not prefix or seen[text] > len(_whole(text).findall(prefix)):
+            yield span
+
+
 @functools.lru_cache(maxsize=1024)
 def _whole(term: str) -> regex.Pattern[str]:
-    before, after = (rf"(?<!{_LETTER})", "" if term[-1].isdigit() else f"(?!{_LETTER})")
+    """A letter may follow a number, as in "20th"."""
+    before = f"(?<!{_LETTER})" * term[0].isalnum()
+    after = r"(?!\d)" if term[-1].isdigit() else f"(?!{_LETTER})" * term[-1].isalnum()
     return regex.compile(before + regex.escape(term) + after, regex.VERSION1)
 
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 import random
+import re
 
 import pytest
 
 import tests.outside_model  # noqa: F401
 from nmt_jax import Translator, UserError
 from nmt_jax.data.glossary import Glossary, read_glossary
-from nmt_jax.data.prose import visible
+from nmt_jax.data.prose import is_shouted, visible
 from nmt_jax.evaluation import share_kept
+from nmt_jax.translator.reading import Reader, Span
+from nmt_jax.translator.writing import not_in
 from tests.tiny import random_bundle, toy_splits
 
 SENTENCES = ["Tengo hambre.", "¿Dónde está el Sr. García?", "¡Ven aquí!", "No tengo mucho dinero."]
@@ -54,7 +57,7 @@ def test_a_paragraph_is_its_sentences_with_their_spacing(builtin):
 
 def test_a_line_past_the_limit_loses_nothing(builtin, caplog):
     many, endless = builtin.translate(["Tengo hambre. " * 350, "el gato y " * 20], batch_size=64)
-    assert many == " ".join(builtin.translate(["Tengo hambre."]) * 350) and not caplog.text
+    assert many == f"{builtin.translate(['Tengo hambre.'])[0]} " * 350 and not caplog.text
     assert len(endless.split()) > 30
 
 
@@ -87,9 +90,46 @@ def test_what_is_written_keeps_its_meaning(builtin, source, translation):
 
 
 def test_joiners_that_carry_meaning_stay():
-    for text in ("می\u200cخواهم", "👨\u200d👩\u200d👧", "ខ្ញុំ\u200bទៅ", "क्\u200dष"):
+    for text in ("می\u200cخواهم", "👨\u200d👩\u200d👧", "ខ្ញុំ\u200bទៅ", "क्\u200dष", "PDF\u200cها"):
         assert visible(text) == text
     assert visible("\u200bca\u200dsa\u200e \u2060sí") == "casa sí"
+
+
+def test_an_acronym_in_a_script_without_capitals_is_no_shout():
+    assert is_shouted("EL 5 YA VA") and not is_shouted("我用HTML写") and not is_shouted("أحب NASA")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "|Dijo que no.| |Estoy bien.| |Mira la pág. 5 del Sr. Gil.|",
+        "«|Ven.| |Come.|» (|¿Ya?|) |¡Sí!|",
+        '|"¿Vienes?", preguntó.|',
+        "<ul><li>|Uno|</li><li>|Dos <b>o</b> tres|<br>|Más|</li>",
+        "  - |Hola.| 😀  ",
+        "|你好。||再见。|" + "|好。|" * 2000,
+        "42 \u200b",
+    ],
+    ids=lambda x: x[:12],
+)
+def test_a_line_is_divided_into_what_is_copied_and_what_is_translated(builtin, parts):
+    reader = Reader(builtin.tokenizers.source, builtin.bundles[0].config.decode)
+    assert reader.divide(parts.replace("|", "")) == parts.split("|")
+
+
+def test_a_stand_in_never_shows(builtin):
+    frames = "Usa ({}) hoy.", "Usa *{}* hoy.", 'Es "{}".', "Ve a/{} ya."
+    sources = [frame.format(x) for frame in frames for x in ("{qzx}", "`zq xk`", "ñq_zж")]
+    found = builtin.translate(sources)
+    assert share_kept(sources, found) == 100 and not re.search("Tom|Mary", " ".join(found))
+
+
+def test_an_nbest_list_starts_with_the_best_translation(builtin):
+    sources = generated(12, seed=2)
+    lists = builtin.translate_nbest(sources, 5)
+    assert [found[0].text for found in lists] == builtin.translate(sources)
+    for source, found in zip(sources, lists, strict=True):
+        assert share_kept([source] * len(found), [x.text for x in found]) == 100
 
 
 def test_the_built_in_model_keeps_every_span(builtin):
@@ -115,6 +155,12 @@ def test_a_glossary_replaces_a_term_in_its_place(builtin):
     assert found == ["The credit union is closed.", "The depot is big.", "I'm hungry."]
 
 
+def test_a_term_may_have_a_full_stop_or_be_all_of_a_line(builtin):
+    glossary = {"CO2": "carbon", "S. A. Ruiz. Hijos": "Ruiz & Sons", "ca\u00adsa": "villa"}
+    found = builtin.translate(["CO2", "Es S. A. Ruiz. Hijos.", "Mi casa."], glossary=glossary)
+    assert all(term in text for term, text in zip(glossary.values(), found, strict=True))
+
+
 def test_a_term_matches_whole_words_and_its_own_capitals():
     glossary = Glossary({"sol": "sun", "Rosa": "Rose", "C++": "C++", "猫": "cat"})
     text = "Sol, solo rosa ROSA en C++ 我的猫很"
@@ -137,3 +183,22 @@ def test_a_prefix_is_forced_and_scored(builtin):
     assert [forced.log_prob] == pytest.approx(builtin.score(SENTENCES[:1], [forced.text]), abs=0.05)
     with pytest.raises(UserError, match="prefixes has 0"):
         builtin.translate(SENTENCES, prefixes=[])
+
+
+@pytest.mark.parametrize(
+    ("source", "prefix", "translation"),
+    [
+        ("1. Abre la puerta.", "1. Open", "1. Open the door."),
+        ("<b>Tengo hambre.</b>", "<b>I am", "<b>I am hungry.</b>"),
+        ("El <b>gato</b> es negro.", "The <b>cat</b>", "The <b>cat</b> is black."),
+        ("Ven. Tengo hambre.", "Come. I am", "Come. I am hungry."),
+        ("TENGO HAMBRE.", "I am", "I am hungry."),
+    ],
+)
+def test_a_prefix_starts_the_whole_line(builtin, source, prefix, translation):
+    assert builtin.translate([source], prefixes=[prefix]) == [translation]
+
+
+def test_a_prefix_has_a_term_only_as_a_whole_word_and_as_often():
+    spans = [Span(0, 1, x, True) for x in ("1", "20", "20", "art")]
+    assert [x.text for x in not_in("In 2012, 20 parts", spans)] == ["1", "20", "art"]
