@@ -17,7 +17,7 @@ MOST_TERMS, _MOST_CHARACTERS = 1_000_000, 200
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _UNIT = regex.compile(rf"[\w--[{UNSPACED}]]+|\S", regex.VERSION1)  # A term has whole ones.
 
-_QUOTED = regex.compile(r'"(?=.*[,"].)([^"]|"")*+"')
+_QUOTED = regex.compile(r'"([^"]|"")*+"')
 
 
 class Glossary:
@@ -75,5 +75,5 @@ def read_glossary(path: PathLike, encoding: str = "utf-8") -> dict[str, str]:
 
 
 def _unquoted(cell: str) -> str:
-    """A spreadsheet saves a cell with a comma or a quote inside quotes."""
+    """A spreadsheet may save any cell inside quotes."""
     return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell

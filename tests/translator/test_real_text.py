@@ -169,7 +169,7 @@ def test_a_term_matches_whole_words_and_its_own_capitals():
 
 def test_a_glossary_as_a_spreadsheet_saves_it(tmp_path):
     path = tmp_path / "terms.tsv"
-    path.write_text('\ufeffa \tb\tnote\r\n\t\r\n"c, d"\t"5"" disk"\r\na\tb', "utf-8")
+    path.write_text('\ufeffa \tb\tnote\r\n\t\r\n"c, d"\t"5"" disk"\r\n"a"\t"b"', "utf-8")
     assert read_glossary(path) == {"a": "b", "c, d": '5" disk'}
     for content, message in (("a,b", "Line 1"), ("a\t\tb", "Line 1"), ("a\tb\na\tc", "repeats")):
         path.write_text(content)
