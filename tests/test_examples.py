@@ -1,9 +1,20 @@
 import math
+import random
 import re
 
 import pytest
 
-from examples import classifier, fine_tune, new_attention, own_loop, own_search, own_training, probe
+from examples import (
+    builtin_corpus,
+    classifier,
+    fine_tune,
+    new_attention,
+    own_loop,
+    own_search,
+    own_training,
+    probe,
+)
+from nmt_jax.data import DataConfig, load_splits
 from tests.tiny import tiny_run
 from tests.training.watching import metrics
 
@@ -64,3 +75,21 @@ def test_probing_finds_the_word_that_was_changed(capsys):
     rows = [x.split() for x in capsys.readouterr().out.splitlines() if x.startswith("  ")]
     assert min(rows[:9], key=lambda x: x[1])[0] == "▁meat"
     assert max(rows[9:], key=lambda x: x[1])[0] == "▁pes"
+
+
+def test_the_built_in_models_corpus_has_sentences_and_no_held_out_text(tmp_path):
+    for name, form in (("es", "Es el {0}. Vale {0}.\n"), ("en", "It is {0}. It costs {0}.\n")):
+        (tmp_path / name).write_text("".join(map(form.format, range(200))))
+    builtin_corpus.main(f"{tmp_path}/es", f"{tmp_path}/en", str(tmp_path), "toy-es-en")
+    docs, held_out = ((tmp_path / f"docs{x}.tsv").read_text() for x in ("", ".test"))
+    assert re.fullmatch(r"(Es el (\d+)\.\tIt is \2\.\nVale \2\.\tIt costs \2\.\n)+", docs)
+    assert held_out and not {*re.findall(r"\d+", docs)} & {*re.findall(r"\d+", held_out)}
+    assert load_splits(DataConfig(mixture=str(tmp_path / "mixture.toml"))).train
+
+
+def test_an_augmented_pair_is_still_a_translation():
+    pair, rng = ("Tom tiene 12.", "Tom has 12."), random.Random(0)
+    source, target = builtin_corpus.renamed(pair, ["Okoro"], rng)
+    assert source.replace("tiene", "has") == target != "Okoro has 12." and "Okoro" in target
+    assert builtin_corpus.joined(("Ven.", "Come."), pair, rng)[1].endswith(" Tom has 12.")
+    assert builtin_corpus.joined(("¿Sí?", "Yes?"), pair, rng) == ("¿Sí?", "Yes?")

@@ -1,9 +1,12 @@
 """Ancestral sampling for one sentence. Batch it with `jax.vmap`."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from nmt_jax.decoding.protocol import (
     Hypotheses,
@@ -29,12 +32,14 @@ def sample(
     keep_attention: bool = False,
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
+    draw: Callable[[PRNGKeyArray, Array], Array] = jax.random.categorical,
 ) -> Hypotheses:
     """Independent draws, each token from P^(1 / temperature), in the order drawn.
 
     That distribution may be cut to its `top_k` likeliest tokens, and then to the fewest that hold
     `top_p` of what is left (Holtzman et al. 2020). Log-probabilities and scores are the model's
-    own, uncut and at temperature 1. The other arguments are those of `beam_search`.
+    own, uncut and at temperature 1. `draw` picks a token from each row of logits. The other
+    arguments are those of `beam_search`.
     """
     cap = max_length if length_cap is None else jnp.minimum(length_cap, max_length)
 
@@ -46,7 +51,7 @@ def sample(
         time, drawn, last_tokens, states = carry
         local, attention, states = jax.vmap(step)(states, last_tokens)
         logits = _likeliest(local / temperature, top_k, top_p)
-        tokens = jax.random.categorical(jax.random.fold_in(key, time), logits)
+        tokens = draw(jax.random.fold_in(key, time), logits)
         log_probs = drawn.log_probs + local[jnp.arange(samples), tokens]
         longer = append(drawn, time, tokens, attention)._replace(
             log_probs=log_probs, scores=log_probs, finished=tokens == eos_id
@@ -61,6 +66,16 @@ def sample(
     empty = empty._replace(log_probs=jnp.zeros(samples))
     start = jnp.int32(0), empty, jnp.full(samples, bos_id, jnp.int32), replicate(state, samples)
     return jax.lax.while_loop(unfinished, advance, start)[1]
+
+
+def in_two_draws(key: PRNGKeyArray, logits: Float[Array, "n vocab"]) -> Int[Array, " n"]:
+    """A block of tokens, then one in it. That takes 2 sqrt(V) random numbers, not V."""
+    (n, size), (first, second) = logits.shape, jax.random.split(key)
+    side = math.isqrt(size - 1) + 1
+    padded = jnp.pad(logits, ((0, 0), (0, -size % side)), constant_values=-jnp.inf)
+    blocks = padded.reshape(n, -1, side)
+    block = jax.random.categorical(first, jax.nn.logsumexp(blocks, axis=-1))
+    return block * side + jax.random.categorical(second, blocks[jnp.arange(n), block])
 
 
 def _likeliest(logits: Array, top_k: ArrayLike | None, top_p: ArrayLike | None) -> Array:

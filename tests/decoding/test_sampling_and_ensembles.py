@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from nmt_jax.decoding import beam_search, ensemble, sample
+from nmt_jax.decoding.sampling import in_two_draws
 from tests.decoding.chain import IDS, exhaustive, outputs, random_tables, step_of
 
 
@@ -58,3 +59,10 @@ def test_an_ensemble_averages_probabilities_and_attention():
     scores, tokens = zip(*exhaustive(*mean, beta=0.3), strict=True)
     assert outputs(found) == list(tokens)
     np.testing.assert_allclose(found.scores[:15], scores, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shares", [[1], [1, 2, 3, 4], [3, 0, 1, 0, 0, 0, 2], [0, 0, 0, 1, 4]])
+def test_two_draws_have_the_distribution_of_one(shares):
+    logits = jax.numpy.log(np.tile(np.float32(shares), (20000, 1)))
+    seen = np.bincount(in_two_draws(jax.random.key(0), logits), minlength=len(shares))
+    assert seen / 20000 == pytest.approx(np.divide(shares, sum(shares)), rel=0.06)

@@ -18,23 +18,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from nmt_jax.data import Batch, Tokenizer
 from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
-from nmt_jax.decoding import sample
+from nmt_jax.decoding.sampling import in_two_draws, sample
 from nmt_jax.inference import model_step, start_search
 from nmt_jax.models import Model
-from nmt_jax.models.layers.dropout import NO_DROPOUT
 from nmt_jax.models.protocol import Variables
 from nmt_jax.training.objectives.likelihood import MaximumLikelihood
 from nmt_jax.training.objectives.protocol import ObjectiveConfig, Totals, register_objective
 from nmt_jax.training.objectives.rewards import reward_of
+from nmt_jax.training.objectives.samples import Samples, sample_log_probs
 
 _SLACK = 2  # Tokens that a sample may add to its share of the reference's length.
-
-
-class Samples(NamedTuple):
-    """Translations drawn for each pair of a batch. Each ends in EOS, unless it was cut off."""
-
-    tokens: Int[Any, "batch samples time"]
-    lengths: Int[Any, "batch samples"]
 
 
 class RewardedBatch(NamedTuple):
@@ -77,6 +70,7 @@ class MixedObjective:
                 samples=self.config.samples,
                 max_length=caps[-1],
                 length_cap=jnp.array(caps)[reference_length],
+                draw=in_two_draws,
             )
             return Samples(drawn.tokens, drawn.lengths)
 
@@ -117,21 +111,14 @@ class MixedObjective:
         # The mean includes each sample itself, which shrinks the gradient by (m - 1) / m.
         # Dividing by m - 1, not m, undoes that.
         advantages = (batch.rewards - baseline) / (m - 1)
-        surrogate = jnp.sum(advantages * self._log_probs(variables, batch))
-        return jnp.sum(baseline) + (surrogate - jax.lax.stop_gradient(surrogate))
+        log_probs = sample_log_probs(self.model, variables, batch.pairs, batch.samples)
+        return jnp.sum(baseline) + _slope_alone(jnp.sum(advantages * log_probs))
 
-    def _log_probs(
-        self, variables: Variables, batch: RewardedBatch
-    ) -> Float[Array, "batch samples"]:
-        """log P(Y | X) of each sample, without dropout, as it was drawn."""
-        model, source = self.model.bind(variables), batch.pairs.source
-        size, m, time = batch.samples.tokens.shape
-        encoded = start_search(self.model, variables, source, time)
-        memory, state = jax.tree.map(lambda x: jnp.repeat(x, m, axis=0), encoded)
-        tokens = batch.samples.tokens.reshape(size * m, time)
-        inputs = jnp.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=BOS)
-        nll = model.token_losses(
-            model.decode(memory, state, inputs, dropout=NO_DROPOUT)[0], tokens
-        )[1]
-        drawn = jnp.arange(time)[None, None] < batch.samples.lengths[..., None]
-        return -jnp.sum(nll.reshape(size, m, time), axis=-1, where=drawn)
+
+@jax.custom_jvp
+def _slope_alone(x: Array) -> Array:
+    """Zero, with the gradient of x. Unlike x - stop_gradient(x), it never computes x."""
+    return jnp.zeros_like(x)
+
+
+_slope_alone.defjvps(lambda slope, zero, x: slope)

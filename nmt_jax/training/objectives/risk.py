@@ -9,12 +9,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from nmt_jax.config import Settings, setting
 from nmt_jax.models.protocol import Variables
 from nmt_jax.training.objectives.protocol import OBJECTIVES, register_objective
-from nmt_jax.training.objectives.reinforcement import MixedObjective, RewardedBatch, Samples
+from nmt_jax.training.objectives.reinforcement import MixedObjective, RewardedBatch
+from nmt_jax.training.objectives.samples import is_first, sample_log_probs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,12 +33,6 @@ class RiskObjective(MixedObjective):
         has_own = OBJECTIVES.settings_of(self.config.kind) is RiskSettings
         own = self.config.part(RiskSettings) if has_own else RiskSettings()
         power = own.sharpness / (jnp.maximum(batch.samples.lengths, 1) if own.per_token else 1)
-        q = jax.nn.softmax(power * self._log_probs(variables, batch), where=_firsts(batch.samples))
+        log_probs = sample_log_probs(self.model, variables, batch.pairs, batch.samples)
+        q = jax.nn.softmax(power * log_probs, where=is_first(batch.samples))
         return jnp.sum(q * batch.rewards)
-
-
-def _firsts(samples: Samples) -> Bool[Array, "batch samples"]:
-    """False where an earlier sample of the same sentence has the same tokens."""
-    tokens, lengths = samples
-    same = jnp.all(tokens[:, :, None] == tokens[:, None], axis=-1)
-    return ~jnp.tril(same & (lengths[:, :, None] == lengths[:, None]), k=-1).any(axis=-1)
