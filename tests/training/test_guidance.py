@@ -59,10 +59,10 @@ def test_links_follow_their_pairs_past_those_that_are_held_out_or_dropped(aligne
 
 
 def test_a_run_learns_the_links_and_keeps_their_dictionary(aligned, tmp_path):
-    changes = {"model.hidden_size": 24, "train.max_steps": 150, "train.batch_sentences": 32}
-    train(config := aligned.update(changes | {"train.eval_every": 150}), tmp_path / "run")
+    changes = {"model.hidden_size": 24, "train.max_steps": 400, "train.batch_sentences": 32}
+    train(config := aligned.update(changes | {"train.eval_every": 400}), tmp_path / "run")
     first, *_, last = metrics(tmp_path / "run")
-    assert last["guidance"] < first["guidance"] / 2
+    assert last["guidance"] < first["guidance"] / 10
     bundle = Bundle.load(tmp_path / "run")
     links = Translator(bundle).stream_alignments(
         [("b d a f", "F A D B."), ("", "A"), ("a " * 1025, "A")]
