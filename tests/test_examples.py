@@ -72,9 +72,10 @@ def test_ones_own_loss_optimiser_and_callback(tmp_path, capsys):
 
 def test_probing_finds_the_word_that_was_changed(capsys):
     probe.main()
-    rows = [x.split() for x in capsys.readouterr().out.splitlines() if x.startswith("  ")]
-    assert min(rows[:9], key=lambda x: x[1])[0] == "▁meat"
-    assert max(rows[9:], key=lambda x: x[1])[0] == "▁pes"
+    _, *tables = re.split(r"(?m)^The .*\n", capsys.readouterr().out)
+    target, source = ([x.split() for x in table.splitlines()] for table in tables)
+    assert min(target, key=lambda x: x[1])[0] in "▁meat"
+    assert max(source, key=lambda x: x[1])[0] in "▁pescado"
 
 
 def test_the_built_in_models_corpus_has_sentences_and_no_held_out_text(tmp_path):

@@ -143,7 +143,9 @@ class Reader:
             if kind == "mark":
                 before, after = given[start - 1 : start], given[end : end + 1]
                 opens = not before.isalnum() and bool(_OPENING.match(after))
-                marks.append(Mark(len(text), " " * (before.isspace() > opens) + wanted, opens))
+                if before.isspace() and not opens:  # The space goes with it, and comes back once.
+                    text, wanted = text.rstrip(), " " + wanted
+                marks.append(Mark(len(text), wanted, opens))
                 text += " " * (before.isalnum() and after.isalnum())
                 continue
             if attempt is not None and kind in unused and not _SHORT_NUMBER.fullmatch(own):

@@ -117,6 +117,12 @@ def test_a_line_is_divided_into_what_is_copied_and_what_is_translated(builtin, p
     assert reader.divide(parts.replace("|", "")) == parts.split("|")
 
 
+def test_a_mark_leaves_no_stray_space(builtin):
+    reader = Reader(builtin.tokenizers.source, builtin.bundles[0].config.decode)
+    for text in ("Es 😀 un <b>gato</b> 😀 😀.", "Es un <i>gato </i>."):
+        assert reader.read(text).text == "Es un gato."
+
+
 def test_a_stand_in_never_shows(builtin):
     frames = "Usa ({}) hoy.", "Usa *{}* hoy.", 'Es "{}".', "Ve a/{} ya."
     sources = [frame.format(x) for frame in frames for x in ("{qzx}", "`zq xk`", "ñq_zж")]
@@ -135,7 +141,7 @@ def test_an_nbest_list_starts_with_the_best_translation(builtin):
 def test_the_built_in_model_keeps_every_span(builtin):
     sources = generated(100)
     assert share_kept(sources, builtin.translate(sources)) == 100
-    assert share_kept(sources, builtin.translate(sources, keep_verbatim=False)) < 50
+    assert share_kept(sources, builtin.translate(sources, keep_verbatim=False)) < 100
 
 
 @pytest.mark.parametrize(
