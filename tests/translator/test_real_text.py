@@ -76,9 +76,9 @@ def test_a_trained_model_does_not_split_but_warns_once(toy, caplog):
     ("source", "translation"),
     [
         ("Mi número es 555-0142.", "My number is 555-0142."),
-        ("¿DÓNDE ESTÁ LA ESTACIÓN?", "WHERE IS THE STATION?"),
-        ("¿Dónde Está La Estación?", "Where is the station?"),
-        ("¿Dónde está la esta\u00adción?", "Where is the station?"),
+        ("¿DÓNDE ESTÁ LA ESTACIÓN?", "WHERE'S THE STATION?"),
+        ("¿Dónde Está La Estación?", "Where's the station?"),
+        ("¿Dónde está la esta\u00adción?", "Where's the station?"),
         ("Kowalczyk vive en Szczecin.", "Kowalczyk lives in Szczecin."),
         ("Enséñeme otra cámara.", "Show me another camera."),
         ("<p>El <b>gato</b> es negro 😀.</p>", "<p>The <b>cat</b> is black 😀.</p>"),
