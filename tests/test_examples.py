@@ -74,8 +74,8 @@ def test_probing_finds_the_word_that_was_changed(capsys):
     probe.main()
     _, *tables = re.split(r"(?m)^The .*\n", capsys.readouterr().out)
     target, source = ([x.split() for x in table.splitlines()] for table in tables)
-    assert min(target, key=lambda x: x[1])[0] in "▁meat"
-    assert max(source, key=lambda x: x[1])[0] in "▁pescado"
+    assert min(target, key=lambda x: x[1])[0] == "▁me"
+    assert max(source, key=lambda x: x[1])[0] == "▁pes"
 
 
 def test_the_built_in_models_corpus_has_sentences_and_no_held_out_text(tmp_path):
