@@ -50,7 +50,7 @@ UNITS = [{"EN": escape(t), "es-ES": escape(s)} for s, t in PAIRS]
         *(("a.csv", as_csv(PAIRS, x), {}) for x in ",;|"),
         ("a.csv", "\ufeffsep=;\r\n" + as_csv(PAIRS, ";") + ";\r\n", {}),
         ("a.csv", as_csv(PAIRS, quoting=csv.QUOTE_ALL).replace("Bye, ", "Bye,\r\n"), {}),
-        ("a.CSV.gz", gzip.compress(as_csv(NAMED).encode()), {"columns": "es,en"}),
+        ("a.CSV.gz", gzip.compress(as_csv(NAMED).encode(), mtime=0), {"columns": "es,en"}),
         (
             "a.txt",
             as_csv(NAMED, ":"),

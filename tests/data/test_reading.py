@@ -62,7 +62,7 @@ def test_sides_of_unequal_length(tmp_path):
         ("a.tsv", "a\tb\n" + "c\td\r" * 250_001, "Line 2 .* more than 1,000,000 characters"),
         ("a.tsv", "", "has no sentences"),
         ("a.tsv", "a\tb\na\tc\na\td\n", "too few distinct"),
-        ("a.gz", gzip.compress(b"a\tb\n" * 100)[:-12], "not a whole gzip file"),
+        ("a.gz", gzip.compress(b"a\tb\n" * 100, mtime=0)[:-12], "not a whole gzip file"),
         ("a.gz", "a\tb\n", "not a whole gzip file"),
         ("a.xz", "a\tb\n", "not a whole xz file"),
         ("a.tar.gz", "", "is an archive"),

@@ -26,7 +26,7 @@ def read(path, content, kind="word"):
         ("tabs.tsv", GLOVE.replace(" ", "\t").encode()),
         ("phrases.txt", GLOVE.replace("\n. ", "\n. . . 8 9\n. ").encode()),
         ("repeats.txt", (GLOVE + "cat 0 0").encode()),
-        ("glove.txt.gz", gzip.compress(GLOVE.encode())),
+        ("glove.txt.gz", gzip.compress(GLOVE.encode(), mtime=0)),
     ],
 )
 def test_each_usual_form_gives_the_same_vectors(name, content, tmp_path):
