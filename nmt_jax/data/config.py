@@ -59,6 +59,13 @@ class DataConfig(Settings):
         "train_target",
         "train_tsv",
     )
+    code_switching: float = setting(
+        0.0,
+        "Add this share of a mixture's pairs again, with source words from its other target "
+        "languages. It lets a model translate between languages that were never paired.",
+        at_least=0,
+        at_most=1,
+    )
     train_alignments: str | None = _file(
         "An aligner's i-j links for each training pair. They guide attention, and give a word "
         "model its dictionary."

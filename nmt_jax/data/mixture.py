@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import logging
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,9 +14,12 @@ from typing import Any
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.config import FILE_KINDS, DataConfig
 from nmt_jax.data.corpus import Corpus, Pair, Splits
+from nmt_jax.data.switching import NOTHING_TO_SWITCH, switched_corpora
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import locate
+
+logger = logging.getLogger(__name__)
 
 Description = Mapping[str, Any]
 """A mixture's file as `tomllib` reads it. In Python, an entry may have `pairs` instead of files."""
@@ -122,6 +126,8 @@ def load_mixture(
             for x in wanted:
                 pairs = _reversed(loaded[x]) if entry.reverse else loaded[x]
                 found.setdefault(x, []).append(Part(label, pairs, entry))
+    if config.code_switching:
+        found["train"] = _with_switched(found["train"], config.code_switching)
     return Splits(_joined(found["train"], temperature), Sets(found["dev"]), Sets(found["test"]))
 
 
@@ -204,6 +210,18 @@ def _reversed(pairs: Any) -> Any:
         return list(read())
     digest = hashlib.sha256(f"reversed {pairs.digest}".encode()).hexdigest()
     return _Derived(read, pairs.size, digest)
+
+
+def _with_switched(parts: Sequence[Part], share: float) -> list[Part]:
+    languages, found = [part.entry.target_language for part in parts], list(parts)
+    for i, pairs in switched_corpora([part.pairs for part in parts], languages, share).items():
+        label, entry = parts[i].label, parts[i].entry
+        weight = entry.weight and entry.weight * share
+        entry = dataclasses.replace(entry, label=f"{label}-switched", weight=weight)
+        found.append(Part(_label(entry, str(i + 1), found), pairs, entry))
+    if len(found) == len(parts):
+        logger.warning(NOTHING_TO_SWITCH)
+    return found
 
 
 def _joined(parts: Sequence[Part], temperature: float) -> Corpora:

@@ -19,6 +19,7 @@ from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, str
 from nmt_jax.data.held_out import divide, remaining
 from nmt_jax.data.mixture import load_mixture, read_description
 from nmt_jax.data.named import DATA_SETS
+from nmt_jax.data.switching import NOTHING_TO_SWITCH
 from nmt_jax.data.tables import Table, parse_columns
 from nmt_jax.data.text import clean_line
 from nmt_jax.errors import UserError
@@ -44,14 +45,19 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
             raise UserError(f"The data set {own.name} is a mixture itself.")
         return _load(own, ready if pairs is None else {wanted[0]: _clean(pairs)}, wanted)
 
+    def alone(splits: dict[str, Any]) -> Splits[Corpus]:
+        if config.code_switching:
+            logger.warning(NOTHING_TO_SWITCH)
+        return Splits(**splits)
+
     if any(_paths(config, "train")):
-        return Splits(**_load(config, {}, Splits._fields))
+        return alone(_load(config, {}, Splits._fields))
     if config.mixture:
         description = read_description(config.mixture)
     elif config.name and isinstance(by_name(config.name), _Mixed):
         description = by_name(config.name).description
     else:
-        return Splits(**load(config, None, Splits._fields))
+        return alone(load(config, None, Splits._fields))
     return load_mixture(description, config, load, _load(config, {}, ()))
 
 
