@@ -14,7 +14,7 @@ from typing import Any
 from nmt_jax.config import Settings, setting
 from nmt_jax.data.config import FILE_KINDS, DataConfig
 from nmt_jax.data.corpus import Corpus, Pair, Splits
-from nmt_jax.data.switching import NOTHING_TO_SWITCH, switched_corpora
+from nmt_jax.data.switching import switched_corpora
 from nmt_jax.data.text import read_lines
 from nmt_jax.errors import UserError
 from nmt_jax.files import locate
@@ -126,9 +126,26 @@ def load_mixture(
             for x in wanted:
                 pairs = _reversed(loaded[x]) if entry.reverse else loaded[x]
                 found.setdefault(x, []).append(Part(label, pairs, entry))
-    if config.code_switching:
-        found["train"] = _with_switched(found["train"], config.code_switching)
     return Splits(_joined(found["train"], temperature), Sets(found["dev"]), Sets(found["test"]))
+
+
+def with_switched(train: Corpus, share: float) -> Corpus:
+    """The training pairs, and that `share` of each corpus again with code-switched sources."""
+    parts = list(parts_of(train))
+    languages = [part.entry.target_language for part in parts]
+    switched = switched_corpora([part.pairs for part in parts], languages, share)
+    if not (switched and isinstance(train, Corpora)):
+        logger.warning(
+            "--data.code_switching adds no pairs. It needs a mixture that translates one source "
+            "language into several target languages."
+        )
+        return train
+    for i, pairs in switched.items():
+        label, entry = parts[i].label, parts[i].entry
+        weight = entry.weight and entry.weight * share
+        entry = dataclasses.replace(entry, label=f"{label}-switched", weight=weight)
+        parts.append(Part(_label(entry, str(i + 1), parts), pairs, entry))
+    return _joined(parts, train.temperature)
 
 
 def _tables(description: Description) -> dict[str, Mapping[str, Any]]:
@@ -210,18 +227,6 @@ def _reversed(pairs: Any) -> Any:
         return list(read())
     digest = hashlib.sha256(f"reversed {pairs.digest}".encode()).hexdigest()
     return _Derived(read, pairs.size, digest)
-
-
-def _with_switched(parts: Sequence[Part], share: float) -> list[Part]:
-    languages, found = [part.entry.target_language for part in parts], list(parts)
-    for i, pairs in switched_corpora([part.pairs for part in parts], languages, share).items():
-        label, entry = parts[i].label, parts[i].entry
-        weight = entry.weight and entry.weight * share
-        entry = dataclasses.replace(entry, label=f"{label}-switched", weight=weight)
-        found.append(Part(_label(entry, str(i + 1), found), pairs, entry))
-    if len(found) == len(parts):
-        logger.warning(NOTHING_TO_SWITCH)
-    return found
 
 
 def _joined(parts: Sequence[Part], temperature: float) -> Corpora:

@@ -17,9 +17,8 @@ from nmt_jax.data.cache import Cache
 from nmt_jax.data.config import FILE_KINDS, FORMATS, DataConfig
 from nmt_jax.data.corpus import FILES_CHANGED, Corpus, Pair, Reader, Splits, stream_pairs
 from nmt_jax.data.held_out import divide, remaining
-from nmt_jax.data.mixture import load_mixture, read_description
+from nmt_jax.data.mixture import load_mixture, read_description, with_switched
 from nmt_jax.data.named import DATA_SETS
-from nmt_jax.data.switching import NOTHING_TO_SWITCH
 from nmt_jax.data.tables import Table, parse_columns
 from nmt_jax.data.text import clean_line
 from nmt_jax.errors import UserError
@@ -34,7 +33,11 @@ _SUFFIXES = {"json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
 
 def load_splits(config: DataConfig) -> Splits[Corpus]:
     """Reads dev and test, and holds out those that are missing. Training pairs stay on the disk."""
+    splits, share = _as_given(config), config.code_switching
+    return splits._replace(train=with_switched(splits.train, share)) if share else splits
 
+
+def _as_given(config: DataConfig) -> Splits[Corpus]:
     @functools.cache
     def by_name(name: str) -> Any:
         return _named(name, config)
@@ -45,19 +48,14 @@ def load_splits(config: DataConfig) -> Splits[Corpus]:
             raise UserError(f"The data set {own.name} is a mixture itself.")
         return _load(own, ready if pairs is None else {wanted[0]: _clean(pairs)}, wanted)
 
-    def alone(splits: dict[str, Any]) -> Splits[Corpus]:
-        if config.code_switching:
-            logger.warning(NOTHING_TO_SWITCH)
-        return Splits(**splits)
-
     if any(_paths(config, "train")):
-        return alone(_load(config, {}, Splits._fields))
+        return Splits(**_load(config, {}, Splits._fields))
     if config.mixture:
         description = read_description(config.mixture)
     elif config.name and isinstance(by_name(config.name), _Mixed):
         description = by_name(config.name).description
     else:
-        return alone(load(config, None, Splits._fields))
+        return Splits(**load(config, None, Splits._fields))
     return load_mixture(description, config, load, _load(config, {}, ()))
 
 

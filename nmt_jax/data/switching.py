@@ -17,11 +17,6 @@ from nmt_jax.data.corpus import Corpus, Pair
 
 Lexicon = Mapping[str, str]
 
-NOTHING_TO_SWITCH = (
-    "--data.code_switching adds no pairs. It needs a mixture that translates one source language "
-    "into several target languages."
-)
-
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 _MOST_PAIRS, _MOST_WORDS, _LONGEST = 50_000, 5000, 100  # Of what a lexicon is learnt from.
 _LEAST_COUNT, _LEAST_DICE = 3, 0.1
