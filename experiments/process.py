@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -36,6 +37,7 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
     logger.addHandler(_AboveProgressBar())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    gc.freeze()  # Or every full collection, and the exit, would go through all that was imported.
     _obey_sigterm()
     _cache_compilations()
     if not _expects_accelerator():

@@ -25,6 +25,7 @@ from nmt_jax.data.text import STANDARD_STREAM, stream_lines
 from nmt_jax.decoding import DecodeConfig
 from nmt_jax.evaluation.plots import plot_attention
 from nmt_jax.files import contents, locate
+from nmt_jax.inference.kept import kept_searches
 
 logger = logging.getLogger("nmt_jax")
 
@@ -76,7 +77,7 @@ def main(argv: Sequence[str]) -> None:
     cut_off = 0
     models = [x for model in given.model_dir for x in contents(find_bundle(model))]
     inputs = [*filter(None, [given.input, given.glossary]), *models, *arguments.files_read]
-    with open_output(given.output, inputs) as output:
+    with kept_searches(), open_output(given.output, inputs) as output:
         for number, found in enumerate(results, start=1):
             lines = _as_json(found) if given.format == "jsonl" else _as_text(found, given.nbest)
             output.write(f"{lines}\n".encode())

@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 from typing import Any
 
-_MOST_PROGRAMS = 32
+MOST_PROGRAMS = 32
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -34,6 +34,6 @@ def release_freed_memory() -> None:
 
 def call_bounded(program: Any, *arguments: Any, **static: Any) -> Any:
     """Calls a jitted function. JAX would keep a program for each shape, at megabytes apiece."""
-    if program._cache_size() >= _MOST_PROGRAMS:
+    if program._cache_size() >= MOST_PROGRAMS:
         program.clear_cache()
     return program(*arguments, **static)

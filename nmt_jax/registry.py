@@ -23,6 +23,11 @@ def user_modules() -> list[str]:
     return [name for name in modules if name.partition(".")[0] not in ("nmt_jax", "__main__")]
 
 
+def has_user_parts() -> bool:
+    """Those of a script or a notebook count too."""
+    return any(name.partition(".")[0] != "nmt_jax" for name in _registering_modules)
+
+
 def ignores(names: str, reason: str) -> Idle:
     """The `idle` of a part that never reads these settings."""
     return lambda _: dict.fromkeys(names.split(), reason)

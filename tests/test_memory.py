@@ -12,7 +12,7 @@ from tests.tiny import random_bundle, tiny_run
 
 
 def test_compiled_programs_are_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr(memory, "MOST_PROGRAMS", 3)
     double, kept = jax.jit(lambda x: 2 * x), []
     for size in range(1, 9):
         assert memory.call_bounded(double, np.ones(size, "f4")).sum() == 2 * size

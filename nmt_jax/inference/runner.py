@@ -14,7 +14,8 @@ from nmt_jax import progress
 from nmt_jax.data.batching import make_batch, pad
 from nmt_jax.decoding import DecodeConfig, Hypotheses
 from nmt_jax.decoding.constraints import Constraints
-from nmt_jax.inference.programs import Ids, attend_batch, score_batch, search_batch, search_settings
+from nmt_jax.inference import kept
+from nmt_jax.inference.programs import Ids, attend_batch, score_batch, search_settings
 from nmt_jax.memory import call_bounded, device_memory
 from nmt_jax.models import Model, Seq2Seq
 from nmt_jax.models.protocol import Variables
@@ -74,8 +75,7 @@ class Inference:
                 constraints = _padded([demands[i] for i in members], rows, width)
                 caps += constraints.prefix_length
                 longest += constraints.prefix.shape[1] * bool(constraints.prefix_length.any())
-            return call_bounded(
-                search_batch,
+            return kept.search(
                 self._variables,
                 pad((sources[i] for i in members), rows, width),
                 caps,

@@ -1,0 +1,81 @@
+"""Searches that are traced once and kept on the disk, so that a later process only loads them.
+
+JAX's own cache is found by the traced program, so it saves compiling but not tracing.
+"""
+
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from nmt_jax.data.cache import Cache, cache_folder
+from nmt_jax.decoding import Hypotheses
+from nmt_jax.errors import UserError
+from nmt_jax.inference.programs import search_batch
+from nmt_jax.memory import MOST_PROGRAMS, call_bounded
+from nmt_jax.models import Model
+from nmt_jax.registry import has_user_parts
+
+_FILE = "search.stablehlo"
+_loader = contextvars.ContextVar[Callable[..., Any] | None]("loader", default=None)
+
+
+@contextlib.contextmanager
+def kept_searches() -> Iterator[None]:
+    """Within it, searches are kept. A user's part may read what no key covers, so it ends that."""
+    load = functools.lru_cache(MOST_PROGRAMS)(functools.partial(_load, _surroundings()))
+    token = _loader.set(None if has_user_parts() else load)
+    try:
+        yield
+    finally:
+        _loader.reset(token)
+
+
+def search(*arguments: Any, **static: Any) -> Hypotheses:
+    """`search_batch`. A program for several devices is traced each time."""
+    if (load := _loader.get()) and static["mesh"].size == 1:
+        arrays, structure = jax.tree.flatten(arguments)
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+        if program := load(structure, shapes, **static | {"mesh": None}):
+            return Hypotheses._make(program(*arrays))
+    return call_bounded(search_batch, *arguments, **static)
+
+
+def _load(surroundings: Any, structure: Any, shapes: Any, **static: Any) -> Any:
+    """None if the cache cannot be written."""
+
+    def flat(*arrays: jax.Array) -> tuple[Any, ...]:
+        return tuple(search_batch(*structure.unflatten(arrays), **static))
+
+    def build(folder: Path) -> None:
+        (folder / _FILE).write_bytes(jax.export.export(jax.jit(flat))(*shapes).serialize())
+
+    models = [_described(model) for model in static["models"]]
+    key = surroundings, repr((structure, shapes, static | {"models": models}))
+    try:
+        content = (
+            Cache(cache_folder() / "traced").entry("search", key, build) / _FILE
+        ).read_bytes()
+    except (OSError, UserError):
+        return None
+    return jax.jit(jax.export.deserialize(bytearray(content)).call)
+
+
+def _described(model: Model) -> Any:
+    fields = {x: getattr(model, x) for x in model.__dataclass_fields__ if x != "parent"}
+    return type(model), fields | {"config": model.config.flatten()}
+
+
+def _surroundings() -> Any:
+    """What else decides a trace: the platform, JAX's settings and each loaded module's file."""
+    stamps = {}
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(OSError, KeyError, TypeError):
+            status = Path(path := vars(module)["__file__"]).stat()
+            stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return jax.default_backend(), repr(jax.config.values), sorted(stamps.items())
