@@ -6,6 +6,7 @@ Ours starts with empty caches. The peer's checkpoints are scored after its run, 
 that the folder already holds are kept. It writes race.png there, and prints JSON.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ from experiments.arguments import Arguments
 from experiments.benchmarks.contenders import opennmt
 from experiments.benchmarks.contenders.workload import BEAM_SIZE, SEARCH_BATCH, seconds
 from nmt_jax import Translator, UserError
+from nmt_jax.bundle import Bundle
 from nmt_jax.data import DataConfig, Tokenizer, TokenizerConfig, Tokenizers, load_splits
 from nmt_jax.data.corpus import Corpus, Pair, Splits
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
 from nmt_jax.evaluation.plots import new_figure, save_figure
+from nmt_jax.files import write_lines
 from nmt_jax.training.storage.history import read_metrics
 
 _PEER_STEPS, _PEER_SAVES_EVERY = 2400, 400
@@ -121,21 +124,40 @@ def _train(folder: Path, recipe: str) -> list[tuple[float, float]]:
 def _race_translation(
     folder: Path, recipe: str, pairs: Sequence[Pair], rounds: int
 ) -> dict[str, Any]:
+    """Our model in each precision, and the peer, take turns. "cold" is with empty caches."""
     workdir, cache, output = folder / recipe, folder / "cache", folder / "output"
-    (sources, references), translator = zip(*pairs, strict=True), Translator.load(workdir)
-    options = f"--input={workdir}/test.source.txt", f"--output={output}", f"--beam_size={BEAM_SIZE}"
+    (sources, references), bundle = zip(*pairs, strict=True), Bundle.load(workdir)
+    write_lines(line := folder / "line", sources[:1])
 
-    def ours() -> dict[str, float]:
-        whole = _command(cache, "translate", f"--model_dir={workdir}", *options)
-        search = seconds(lambda x: translator.translate(x, beam_size=BEAM_SIZE), sources)
-        bleu = evaluate(read_lines(output), references)["bleu"]
-        return {"bleu": bleu, "process": whole, "search": search}
+    def ours(precision: str, bundle: Bundle) -> Iterator[dict[str, float]]:
+        bundle.save(model := folder / precision, overwrite=True)
+        search = {"beam_size": BEAM_SIZE, "precision": precision.replace("int8", "float32")}
+        options = f"--model_dir={model}", *(f"--{x}={value}" for x, value in search.items())
+        translate = functools.partial(Translator(bundle).translate, **search)
 
-    shutil.rmtree(cache, ignore_errors=True)
-    cold, peer = ours()["process"], folder / "opennmt" / f"model_step_{_PEER_STEPS}.pt"
-    turns = zip(*[(ours(), _peer_translates(peer, pairs)) for _ in range(rounds)], strict=True)
-    medians = [{name: statistics.median(x[name] for x in own) for name in own[0]} for own in turns]
-    return {recipe: medians[0] | {"cold_process": cold}, "opennmt": medians[1]}
+        def command(path: Path, cold: bool = False) -> float:
+            if cold:
+                shutil.rmtree(cache / precision, ignore_errors=True)
+            files = f"--input={path}", f"--output={output}"
+            return _command(cache / precision, "translate", *options, *files)
+
+        inputs = {"line": line, "process": workdir / "test.source.txt"}
+        cold = {f"cold_{name}": command(path, cold=True) for name, path in inputs.items()}
+        command(line), translate(sources)  # Nothing is left to compile.
+        while True:
+            warm = {name: command(path) for name, path in inputs.items()}
+            bleu = evaluate(read_lines(output), references)["bleu"]
+            yield {"bleu": bleu, "search": seconds(translate, sources), **warm, **cold}
+
+    models = {"float32": bundle, "bfloat16": bundle, "int8": bundle.quantized()}
+    runners = {name: ours(name, model) for name, model in models.items()}
+    peer = folder / "opennmt" / f"model_step_{_PEER_STEPS}.pt"
+    runners["opennmt"] = (_peer_translates(peer, pairs) for _ in range(rounds))
+    turns = [{name: next(runner) for name, runner in runners.items()} for _ in range(rounds)]
+    return {
+        name: {x: statistics.median(turn[name][x] for turn in turns) for x in figures}
+        for name, figures in turns[0].items()
+    }
 
 
 def _plot(curves: dict[str, Any], path: Path) -> None:

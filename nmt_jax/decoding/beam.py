@@ -1,5 +1,6 @@
 """Beam search for one sentence (Wu et al. 2016, section 7). Batch it with `jax.vmap`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -45,6 +46,7 @@ def beam_search(
     prune_margin: ArrayLike = jnp.inf,
     shrinking: bool = False,
     keep_attention: bool = False,
+    while_loop: Callable[..., PyTree] = jax.lax.while_loop,
 ) -> Hypotheses:
     """The `nbest` best outputs (default: `beam_size`), the best first.
 
@@ -60,6 +62,7 @@ def beam_search(
         source_mask: The source positions that the coverage penalty counts. Default: all.
         prune_margin: The margin of both pruning rules, which the paper calls `beamsize`.
         shrinking: CS224n's rule: each finished hypothesis narrows the beam by one.
+        while_loop: What runs the steps. It may batch them in its own way.
     """
     nbest = min(nbest or beam_size, beam_size)
     cap = max_length if length_cap is None else jnp.minimum(length_cap, max_length)
@@ -102,7 +105,7 @@ def beam_search(
         coverage=jnp.zeros((beam_size, source_length or 0)),
         finished=empty,
     )
-    end = jax.lax.while_loop(can_improve, advance, start)
+    end = while_loop(can_improve, advance, start)
     cut_off = _only(jnp.broadcast_to(~end.finished.finished[0], beam_size), end.live)
     if shrinking:
         cut_off = _only(jnp.arange(beam_size) == cut_off.scores.argmax(), cut_off)

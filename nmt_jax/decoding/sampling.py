@@ -33,6 +33,7 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     draw: Callable[[PRNGKeyArray, Array], Array] = jax.random.categorical,
+    while_loop: Callable[..., PyTree] = jax.lax.while_loop,
 ) -> Hypotheses:
     """Independent draws, each token from P^(1 / temperature), in the order drawn.
 
@@ -65,7 +66,7 @@ def sample(
     empty = empty_hypotheses(samples, max_length, attended_length(step, state), keep_attention)
     empty = empty._replace(log_probs=jnp.zeros(samples))
     start = jnp.int32(0), empty, jnp.full(samples, bos_id, jnp.int32), replicate(state, samples)
-    return jax.lax.while_loop(unfinished, advance, start)[1]
+    return while_loop(unfinished, advance, start)[1]
 
 
 def in_two_draws(key: PRNGKeyArray, logits: Float[Array, "n vocab"]) -> Int[Array, " n"]:

@@ -16,6 +16,7 @@ from nmt_jax.decoding import DecodeConfig, Hypotheses, beam_search, ensemble, sa
 from nmt_jax.decoding.constraints import Constraints, with_prefix, with_terms
 from nmt_jax.decoding.ensembles import log_mean_probability
 from nmt_jax.decoding.protocol import Step
+from nmt_jax.decoding.refilling import refilling_loop
 from nmt_jax.errors import UserError
 from nmt_jax.models import Model
 from nmt_jax.models.layers.dropout import NO_DROPOUT
@@ -89,7 +90,7 @@ def search_settings(config: DecodeConfig, nbest: int) -> tuple[dict[str, Any], d
 _STATIC = "max_length", "keep_attention", "beam_size", "nbest", "shrinking", "samples"
 
 
-@functools.partial(jax.jit, static_argnames=("models", "mesh", "never_output", *_STATIC))
+@functools.partial(jax.jit, static_argnames=("models", "mesh", "never_output", "places", *_STATIC))
 def search_batch(
     variables: tuple[Variables, ...],
     source: Int[Array, "batch source"],
@@ -102,8 +103,13 @@ def search_batch(
     models: tuple[Model, ...],
     never_output: tuple[int, ...],
     mesh: Mesh | None = None,
+    places: int | None = None,
     **static: Any,
 ) -> Hypotheses:
+    """With `places`, a device searches that many of its rows at once, and the others wait."""
+    if places:
+        static["while_loop"] = functools.partial(refilling_loop, places=places)
+
     def search_rows(shared: PyTree, rows: PyTree) -> Hypotheses:
         (variables, traced, continues), (source, *others) = shared, rows
 

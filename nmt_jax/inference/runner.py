@@ -16,13 +16,12 @@ from nmt_jax.decoding import DecodeConfig, Hypotheses
 from nmt_jax.decoding.constraints import Constraints
 from nmt_jax.inference import kept
 from nmt_jax.inference.programs import Ids, attend_batch, score_batch, search_settings
+from nmt_jax.inference.shapes import LEAST_WIDTH, Shape, batches, power_of_two
 from nmt_jax.memory import call_bounded, device_memory
 from nmt_jax.models import Model, Seq2Seq
 from nmt_jax.models.protocol import Variables
 
-_LEAST_WIDTH = 16
-# Past either of these a batch has fewer rows, which bounds its memory.
-_FULL_BATCH_WIDTH, _FULL_BATCH_BEAM = 64, 16
+_FULL_BATCH_BEAM = 16  # Past this a batch has fewer rows, which bounds its memory.
 _BYTES_A_NUMBER = 4 * 4 * 3  # In float32, about four times over, within a third of the memory.
 
 
@@ -66,7 +65,8 @@ class Inference:
         hypotheses = max(_FULL_BATCH_BEAM, static.get("beam_size", nbest))
         batch_size = max(1, config.batch_size * _FULL_BATCH_BEAM // hypotheses)
 
-        def run(members: list[int], rows: int, width: int) -> Hypotheses:
+        def run(members: list[int], shape: Shape) -> Hypotheses:
+            rows, width, places = shape
             caps, seeds = np.zeros(rows, np.int32), np.full((rows, 2), config.seed, np.uint32)
             caps[: len(members)] = [config.length_cap(len(sources[i])) for i in members]
             seeds[: len(members), 1] = [numbers[i] for i in members]
@@ -86,6 +86,7 @@ class Inference:
                 models=self._models_in(config.precision),
                 mesh=self._mesh,
                 never_output=self._never_output,
+                places=places,
                 max_length=longest,
                 keep_attention=keep_attention,
                 **static,
@@ -99,7 +100,10 @@ class Inference:
             return self._rows_that_fit(static.get("beam_size", nbest) * each)
 
         lengths = [len(ids) for ids in sources]
-        for members, found in self._in_batches(run, lengths, batch_size, most_rows):
+        # Refilling saves arithmetic and adds kernels, which only a CPU is known to gain from.
+        refills = self._mesh.devices.flat[0].platform == "cpu"
+        planned = batches(lengths, batch_size, self._mesh.size, most_rows, refills)
+        for members, found in _results(run, planned):
             for row, i in enumerate(members):
                 yield i, Hypotheses._make(None if x is None else x[row] for x in found)
 
@@ -126,9 +130,9 @@ class Inference:
     def _forced(
         self, program: Any, sources: Sequence[Ids], targets: Sequence[Ids], config: DecodeConfig
     ) -> list[np.ndarray]:
-        def run(members: list[int], rows: int, width: int) -> Array:
+        def run(members: list[int], shape: Shape) -> Array:
             sides = [sources[i] for i in members], [targets[i] for i in members]
-            batch = make_batch(*sides, rows, (width, width))
+            batch = make_batch(*sides, shape.rows, (shape.width, shape.width))
             return call_bounded(
                 program, self._variables, batch, self._models_in(config.precision), self._mesh
             )
@@ -138,7 +142,8 @@ class Inference:
 
         lengths = [max(len(s), len(t) + 1) for s, t in zip(sources, targets, strict=True)]
         results: dict[int, np.ndarray] = {}
-        for members, found in self._in_batches(run, lengths, config.batch_size, most_rows):
+        planned = batches(lengths, config.batch_size, self._mesh.size, most_rows)
+        for members, found in _results(run, planned):
             results |= {i: found[row, : len(targets[i]) + 1] for row, i in enumerate(members)}
         return [results[i] for i in range(len(sources))]
 
@@ -162,62 +167,36 @@ class Inference:
         rows = device_memory(self._mesh.devices.flat[0], self._mesh.size) // (
             _BYTES_A_NUMBER * numbers_a_row
         )
-        return _power_of_two(rows + 1) // 2
+        return power_of_two(rows + 1) // 2
 
     def _models_in(self, precision: str) -> tuple[Model, ...]:
         if precision == "float32":
             return self._models
         return tuple(model.clone(dtype=jnp.dtype(precision)) for model in self._models)
 
-    def _in_batches(
-        self,
-        run: Callable[[list[int], int, int], PyTree],
-        lengths: Sequence[int],
-        batch_size: int,
-        most_rows: Callable[[int], int],
-    ) -> Iterator[tuple[list[int], PyTree]]:
-        """The next batch starts before one is read, so the devices work while the host does."""
 
-        def start(members: list[int], rows: int, width: int) -> tuple[list[int], PyTree]:
-            progress.check_in()
-            return members, run(members, rows, width)
+def _results(
+    run: Callable[[list[int], Shape], PyTree], planned: Iterator[tuple[list[int], Shape]]
+) -> Iterator[tuple[list[int], PyTree]]:
+    """The next batch starts before one is read, so the devices work while the host does."""
 
-        started = itertools.starmap(
-            start, _batches(lengths, batch_size, self._mesh.size, most_rows)
-        )
-        upcoming, advance = next(started, None), progress.counter()
-        while upcoming:
-            (members, found), upcoming = upcoming, next(started, None)
-            yield members, jax.device_get(found)
-            advance(len(members))
+    def start(members: list[int], shape: Shape) -> tuple[list[int], PyTree]:
+        progress.check_in()
+        return members, run(members, shape)
 
-
-def _batches(
-    lengths: Sequence[int],
-    batch_size: int,
-    devices: int = 1,
-    fitting: Callable[[int], int] | None = None,
-) -> Iterator[tuple[list[int], int, int]]:
-    """Indices of similar length with their padded shape. Powers of two keep compilations few."""
-    waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    most_rows, start = min(batch_size, _power_of_two(-(-len(lengths) // devices))), 0
-    while start < len(waiting):
-        width = max(_LEAST_WIDTH, _power_of_two(lengths[waiting[start]]))
-        rows = min(most_rows, batch_size * _FULL_BATCH_WIDTH // width)
-        rows = devices * max(1, min(rows, fitting(width)) if fitting else rows)
-        yield waiting[start : start + rows], rows, width
-        start += rows
+    started = itertools.starmap(start, planned)
+    upcoming, advance = next(started, None), progress.counter()
+    while upcoming:
+        (members, found), upcoming = upcoming, next(started, None)
+        yield members, jax.device_get(found)
+        advance(len(members))
 
 
 def _padded(demands: Sequence[Demand], rows: int, width: int) -> Constraints:
     """Terms seldom outnumber the source's positions, so they add few shapes to those of sources."""
-    most = max(width, _power_of_two(max(len(x.terms) for x in demands)))
+    most = max(width, power_of_two(max(len(x.terms) for x in demands)))
     terms, lengths = np.full((rows, most, 3), -1, np.int32), np.zeros(rows, np.int32)
     for row, (prefix, own) in enumerate(demands):
         terms[row, : len(own)], lengths[row] = np.reshape(own, (-1, 3)), len(prefix)
-    longest = max(_LEAST_WIDTH, _power_of_two(int(lengths.max())))
+    longest = max(LEAST_WIDTH, power_of_two(int(lengths.max())))
     return Constraints(pad((x.prefix for x in demands), rows, longest), lengths, terms)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,76 @@
+"""A batch of searches in which one that ends gives its place to the next.
+
+Under `vmap`, JAX's own loop runs every row for as many steps as the longest needs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.lax import dynamic_slice_in_dim, dynamic_update_slice_in_dim
+from jaxtyping import Array, PyTree
+
+
+def refilling_loop(
+    goes_on: Callable[[PyTree], Array],
+    advance: Callable[[PyTree], PyTree],
+    start: PyTree,
+    *,
+    places: int,
+) -> PyTree:
+    """`jax.lax.while_loop`. Under `vmap`, each step advances only `places` rows.
+
+    The rows stand in a queue: those that ended, those that have a place, and those that wait.
+    """
+    (test, tested), (step, read) = _unclosed(goes_on, start), _unclosed(advance, start)
+
+    @jax.custom_batching.custom_vmap
+    def loop(closure: PyTree, start: PyTree) -> PyTree:
+        return jax.lax.while_loop(
+            lambda x: test(closure[0], x), lambda x: step(closure[1], x), start
+        )
+
+    @loop.def_vmap
+    def loop_rows(rows: int, batched: PyTree, closure: PyTree, start: PyTree) -> PyTree:
+        size, axes = min(places, rows), jax.tree.map(lambda has: 0 if has else None, batched)
+
+        def advance_one(closure: PyTree, going: Array, state: PyTree) -> PyTree:
+            state = jax.tree.map(lambda *x: jnp.where(going, *x), step(closure[1], state), state)
+            return test(closure[0], state), state
+
+        # A slice and not a scatter, which crashes XLA when it fuses several outputs for a CPU.
+        def trip(carry: PyTree) -> PyTree:
+            ended, queue = carry
+            first = jnp.minimum(ended, rows - size)
+            numbers, *placed = jax.tree.map(lambda x: dynamic_slice_in_dim(x, first, size), queue)
+            own = jax.tree.map(
+                lambda x, has: jnp.asarray(x)[numbers] if has else x, closure, batched[0]
+            )
+            going, states = jax.vmap(advance_one, (axes[0], 0, 0))(own, *placed)
+            order = jnp.argsort(going)
+
+            def put_back(whole: Array, part: Array) -> Array:
+                return dynamic_update_slice_in_dim(whole, part[order], first, 0)
+
+            return first + jnp.sum(~going), jax.tree.map(put_back, queue, (numbers, going, states))
+
+        begin = jax.vmap(lambda own, x: (test(own[0], x), x), tuple(axes), axis_size=rows)
+        queue = jnp.arange(rows), *begin(closure, start)
+        numbers, _, states = jax.lax.while_loop(lambda x: x[1][1].any(), trip, (0, queue))[1]
+        order = jnp.argsort(numbers)
+        return jax.tree.map(lambda x: x[order], states), jax.tree.map(lambda _: True, states)
+
+    return loop((tested, read), start)
+
+
+def _unclosed(function: Callable[[PyTree], PyTree], like: PyTree) -> tuple[Any, list[Array]]:
+    """The function with the arrays of its closure as a first argument, and those arrays."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(like)
+
+    def call(closure: list[Array], x: PyTree) -> PyTree:
+        results = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, closure))(*jax.tree.leaves(x))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call, traced.consts

@@ -1,0 +1,51 @@
+"""Sentences of any lengths into batches of few shapes, since each shape is compiled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+LEAST_WIDTH = 16
+_FULL_BATCH_WIDTH = 64  # Past this a batch has fewer rows, which bounds its memory.
+_QUEUE_WIDTH = 128  # With those that wait, a batch has the tokens of one this wide.
+
+
+class Shape(NamedTuple):
+    """If some rows wait, a device has `places` for the others."""
+
+    rows: int
+    width: int
+    places: int | None = None
+
+
+def batches(
+    lengths: Sequence[int],
+    batch_size: int,
+    devices: int,
+    fitting: Callable[[int], int],
+    refills: bool = False,
+) -> Iterator[tuple[list[int], Shape]]:
+    """Indices of similar length, the longest first. `fitting` gives a device's rows at a width."""
+    waiting = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    needed, start, shape = power_of_two(-(-len(lengths) // devices)), 0, None
+
+    def width_at(place: int) -> int:
+        return max(LEAST_WIDTH, power_of_two(lengths[waiting[place]]))
+
+    def shape_for(width: int) -> Shape:
+        places = max(1, min(batch_size, batch_size * _FULL_BATCH_WIDTH // width))
+        rows = places * max(1, _QUEUE_WIDTH // width) if refills else places
+        rows = max(1, min(rows, needed, fitting(width)))
+        return Shape(devices * rows, width, places if places < rows else None)
+
+    def can_reuse(shape: Shape) -> bool:
+        """A shape also takes the sentences of half its width, if one more batch holds them all."""
+        width, after = width_at(start), start + shape.rows
+        return shape.width == 2 * width and (after >= len(waiting) or width_at(after) < width)
+
+    while start < len(waiting):
+        shape = shape if shape and can_reuse(shape) else shape_for(width_at(start))
+        yield waiting[start : start + shape.rows], shape
+        start += shape.rows
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+
+from nmt_jax.inference.shapes import Shape, batches
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_sentence_is_in_one_batch_that_fits(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.geometric(rng.uniform(0.01, 0.2), rng.integers(0, 900)).tolist()
+    size, devices, fits = (int(rng.choice(x)) for x in ([1, 5, 64], [1, 3], [0, 8, 4096]))
+    planned = list(batches(lengths, size, devices, lambda _: fits, refills=seed % 2))
+    assert sorted(i for members, _ in planned for i in members) == list(range(len(lengths)))
+    for members, (rows, width, places) in planned:
+        assert len(members) <= rows <= devices * max(1, fits) and rows % devices == 0
+        assert max(lengths[i] for i in members) <= width <= max(32, 4 * lengths[members[0]])
+        assert (places or rows // devices) <= size
+
+
+def test_a_few_sentences_get_no_shape_of_their_own():
+    def shapes(middling):
+        lengths = [40] + [20] * middling + [9] * 1000
+        return {shape for _, shape in batches(lengths, 64, 1, lambda _: 4096, refills=True)}
+
+    assert shapes(255) == {Shape(128, 64, 64), Shape(512, 16, 64)}
+    assert shapes(256) - shapes(255) == {Shape(256, 32, 64)}
