@@ -131,7 +131,8 @@ def _race_translation(
 
     def ours(precision: str, bundle: Bundle) -> Iterator[dict[str, float]]:
         bundle.save(model := folder / precision, overwrite=True)
-        search = {"beam_size": BEAM_SIZE, "precision": precision.replace("int8", "float32")}
+        search: dict[str, Any] = {"beam_size": BEAM_SIZE}
+        search["precision"] = "float32" if bundle.config.int8 else precision
         options = f"--model_dir={model}", *(f"--{x}={value}" for x, value in search.items())
         translate = functools.partial(Translator(bundle).translate, **search)
 
