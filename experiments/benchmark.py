@@ -99,7 +99,8 @@ def _check(names: Sequence[str]) -> None:
 
 def _measure(module: str, work: Workload, folder: Path) -> dict[str, Any]:
     path = folder / "workload.pickle"
-    path.write_bytes(pickle.dumps(work))
+    # Not the class, which pickle looks up by name: under `nmt-jax`, `experiments` is the user's.
+    path.write_bytes(pickle.dumps(vars(work)))
     environment = os.environ | {
         "PYTHONPATH": str(Path(__file__).parent.parent),  # With -P: our `experiments`, not theirs.
         # Empty at first, so that the first round compiles everything.

@@ -12,7 +12,7 @@ from experiments.benchmarks.presets import BenchmarkConfig, make_workload
 from nmt_jax import Translator, UserError
 from nmt_jax.data.batching import make_batch
 from nmt_jax.models import build_model
-from tests.tiny import VOCAB, random_weights, toy_splits
+from tests.tiny import VOCAB, python, random_weights, toy_splits
 
 BATCH = make_batch([[4, 9, 5], [7]], [[6, 8, 4, 10], [5]], 2, (3, 5))
 
@@ -68,12 +68,13 @@ def test_the_work_of_a_token_by_hand():
     assert benchmark.flops_per_token(config.model_of("opennmt"), work) == 6 * total / 7
 
 
-def test_the_gpu_preset_runs_shrunk(capsys):
+def test_the_gpu_preset_runs_shrunk(tmp_path):
     pytest.importorskip("torch")
     small = "--size=8 --layers=2 --vocab_size=300 --batch_tokens=200 --buckets=1 --steps=2"
     small += " --sentences=1 --output_tokens=3 --max_minutes=0.001 --precision=float32"
-    benchmark.main(["--preset=gpu", *small.split()])
-    *table, last = capsys.readouterr().out.splitlines()
+    result = python("-m", "nmt_jax_cli", "benchmark", "--preset=gpu", *small.split(), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr.decode()
+    *table, last = result.stdout.decode().splitlines()
     ours, theirs = json.loads(last)["contenders"].values()
     assert len(ours["rounds"]) == 1 and table[4].startswith(f"| gnmt_v2 | {ours['parameters']:,} |")
     assert theirs["parameters"] - ours["parameters"] == 5 * 4 * 8  # A second bias in each LSTM.

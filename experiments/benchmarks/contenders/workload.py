@@ -73,4 +73,4 @@ def peak_resident_bytes() -> int:
 def answer(measure: Callable[[Workload], dict[str, Any]], argv: Iterable[str]) -> None:
     """Prints the measurements of the workload in the file that the benchmark wrote."""
     (path,) = argv
-    print(json.dumps(measure(pickle.loads(Path(path).read_bytes()))))
+    print(json.dumps(measure(Workload(**pickle.loads(Path(path).read_bytes())))))
