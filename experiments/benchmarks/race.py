@@ -134,7 +134,7 @@ def _race_translation(
         search: dict[str, Any] = {"beam_size": BEAM_SIZE}
         search["precision"] = "float32" if bundle.config.int8 else precision
         options = f"--model_dir={model}", *(f"--{x}={value}" for x, value in search.items())
-        translate = functools.partial(Translator(bundle).translate, **search)
+        translate: Any = functools.partial(Translator(bundle).translate, **search)
 
         def command(path: Path, cold: bool = False) -> float:
             if cold:
