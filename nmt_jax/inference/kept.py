@@ -28,8 +28,10 @@ _loader = contextvars.ContextVar[Callable[..., Any] | None]("loader", default=No
 @contextlib.contextmanager
 def kept_searches() -> Iterator[None]:
     """Within it, searches are kept. A user's part may read what no key covers, so it ends that."""
-    load = functools.lru_cache(MOST_PROGRAMS)(functools.partial(_load, _surroundings()))
-    token = _loader.set(None if has_user_parts() else load)
+    load = None
+    if not has_user_parts():
+        load = functools.lru_cache(MOST_PROGRAMS)(functools.partial(_load, _surroundings()))
+    token = _loader.set(load)
     try:
         yield
     finally:
