@@ -155,10 +155,11 @@ def _race_translation(
     peer = folder / "opennmt" / f"model_step_{_PEER_STEPS}.pt"
     runners["opennmt"] = (_peer_translates(peer, pairs) for _ in range(rounds))
     turns = [{name: next(runner) for name, runner in runners.items()} for _ in range(rounds)]
-    return {
+    medians = {
         name: {x: statistics.median(turn[name][x] for turn in turns) for x in figures}
         for name, figures in turns[0].items()
     }
+    return {recipe: medians.pop("float32"), **medians}
 
 
 def _plot(curves: dict[str, Any], path: Path) -> None:
