@@ -16,12 +16,13 @@ from nmt_jax.models.weights import expected_weights
 from nmt_jax.training.config import RunConfig, TrainConfig
 from nmt_jax.training.devices.data_parallel import DataParallel
 from nmt_jax.training.devices.pipeline.strategy import Pipelined
+from nmt_jax.training.devices.turns import TakingTurns
 from nmt_jax.training.objectives.protocol import OBJECTIVES, ObjectiveConfig
 from nmt_jax.training.updates.freezing import frozen_weights
 from nmt_jax.training.updates.optimizers import Optimizer
 
 Prepare = Callable[[Variables, Batch, int], PyTree]
-"""From the weights, a batch and the step to what the objective reads."""
+"""From the weights, a batch and the step to what the strategy's `step` takes."""
 
 _shared = contextvars.ContextVar[dict[Any, DataParallel] | None]("shared", default=None)
 
@@ -69,13 +70,11 @@ def make_update(
         staged = Pipelined(model, config.objective, optimizer, **options)
         return _unchanged, _first_alike(staged, config, model, optimizer, options)
     objective = make_objective(config.objective, model, tokenizer)
+    if config.objective.draws_samples:
+        turns = TakingTurns(objective, optimizer, **options)
+        return turns.prepare, turns
     strategy = DataParallel(objective, optimizer, **options)
-    if not config.objective.draws_samples:
-        return _unchanged, _first_alike(strategy, config, model, optimizer, options)
-    sample = strategy.map(objective.sample)
-    return lambda weights, batch, step: objective.reward(
-        batch, sample(weights, batch, step)
-    ), strategy
+    return _unchanged, _first_alike(strategy, config, model, optimizer, options)
 
 
 def _first_alike(

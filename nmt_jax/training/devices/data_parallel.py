@@ -20,7 +20,7 @@ from nmt_jax import progress
 from nmt_jax.models.layers.linear import float32_products
 from nmt_jax.models.protocol import Variables
 from nmt_jax.training.devices import gradients
-from nmt_jax.training.devices.gradients import divide, row_count, step_key, step_seeds
+from nmt_jax.training.devices.gradients import divide, row_count, step_key, step_seeds, undivided
 from nmt_jax.training.devices.mesh import (
     AXES,
     BY_DEVICE,
@@ -29,6 +29,7 @@ from nmt_jax.training.devices.mesh import (
     WHOLE,
     OneStage,
     make_mesh,
+    our_rows,
     share_out,
 )
 from nmt_jax.training.devices.pipeline.layout import Layout
@@ -116,7 +117,7 @@ class DataParallel:
         self, state: TrainState, batch: PyTree, step: int, rate: float, sgd: bool
     ) -> tuple[TrainState, dict[str, Array]]:
         """One update, which consumes `state`. Returns the next, and sums of the batch's metrics."""
-        sums = self._gradient(state.variables, self._spread(batch), step_seeds(self._seed, step))
+        sums = self._sums(state.variables, batch, step_seeds(self._seed, step))
         return self._update(state, *sums, np.float32(rate), sgd=sgd)
 
     def trace(self, state: TrainState, batch: PyTree, sgd: bool = False) -> tuple[Any, Any]:
@@ -126,7 +127,7 @@ class DataParallel:
             shape = self._mesh.size, *x.shape[1:]
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=self._by_device)
 
-        parts = jax.tree.map(spread, self._divide(batch))
+        parts = jax.tree.map(spread, self._first_input(batch))
         gradient = self._gradient.trace(state.variables, parts, step_seeds(0, 0))
         sums = jax.tree.map(_outline, gradient.out_info, self._shardings(gradient.out_info))
         return gradient, self._update.trace(state, *sums, np.float32(0), sgd=sgd)
@@ -153,23 +154,31 @@ class DataParallel:
 
         Returns a function of the variables, a batch and the step, whose results are on the host.
         """
-
-        @jax.jit
-        @self._on_each_device((WHOLE, BY_DEVICE, WHOLE), BY_DEVICE)
-        def mapped(variables: Variables, part: PyTree, seeds: Array) -> PyTree:
-            batch, rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), part)
-            with float32_products(self._dtype):
-                return function(variables, batch, step_key(seeds), rows=rows)
-
-        def our_rows(x: Array) -> np.ndarray:
-            shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-            return np.concatenate([shard.data for shard in shards])
+        mapped = self._mapped(function)
 
         def run(variables: Variables, batch: PyTree, step: int) -> PyTree:
-            results = mapped(variables, self._spread(batch), step_seeds(self._seed, step))
+            parts = self._spread(self._divide(batch))
+            results = mapped(variables, parts, step_seeds(self._seed, step))
             return jax.tree.map(lambda x: our_rows(x)[: row_count(batch)], results)
 
         return run
+
+    def _mapped(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        @jax.jit
+        @self._on_each_device((WHOLE, BY_DEVICE, WHOLE), BY_DEVICE)
+        def mapped(variables: Variables, part: PyTree, seeds: Array) -> PyTree:
+            batch, rows = undivided(part)
+            with float32_products(self._dtype):
+                return function(variables, batch, step_key(seeds), rows=rows)
+
+        return mapped
+
+    def _sums(self, variables: Variables, batch: PyTree, seeds: np.ndarray) -> PyTree:
+        return self._gradient(variables, self._spread(self._divide(batch)), seeds)
+
+    def _first_input(self, batch: PyTree) -> PyTree:
+        """What `_sums` first gives to the gradient's program."""
+        return self._divide(batch)
 
     def _divide(self, batch: PyTree) -> PyTree:
         """This host's batch and its rows' numbers, by device, micro-batch and row."""
@@ -180,9 +189,9 @@ class DataParallel:
         """Parts of fewer rows stay so, since they were made that small to save memory."""
         return self._row_multiple if rows > self._row_multiple else 1
 
-    def _spread(self, batch: PyTree) -> PyTree:
+    def _spread(self, parts: PyTree) -> PyTree:
         put = functools.partial(jax.make_array_from_process_local_data, self._by_device)
-        return jax.tree.map(put, self._divide(batch))
+        return jax.tree.map(put, parts)
 
     def _on_each_device(self, inputs: PyTree, outputs: PyTree) -> Any:
         # With its checks on, `shard_map` would add up the copies' gradients inside the loops.

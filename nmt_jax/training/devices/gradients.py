@@ -41,6 +41,11 @@ def divide(batch: PyTree, *parts: int, multiple: int = 1) -> tuple[PyTree, np.nd
     return jax.tree.map(pad, batch), numbers.reshape(*parts, -1)
 
 
+def undivided(parts: PyTree) -> PyTree:
+    """Joins the axes of devices, micro-batches and rows. The padding stays."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), parts)
+
+
 def step_seeds(seed: int, step: int) -> np.ndarray:
     """An argument, not a constant, so that runs with other seeds share the compilation."""
     return np.array([seed, step], np.int32)

@@ -21,6 +21,12 @@ def make_mesh(devices: Sequence[Any], stages: int) -> Mesh:
     return Mesh(np.reshape(ordered, (-1, stages)), AXES)
 
 
+def our_rows(x: Array) -> np.ndarray:
+    """This host's part of an array that is spread by device. It waits for that array alone."""
+    shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([shard.data for shard in shards])
+
+
 class OneStage:
     """The layout in which each device holds all the weights. `pipeline.Layout` is the other."""
 

@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from nmt_jax.data import Batch, Tokenizer
 from nmt_jax.data.tokenizers.base import BOS, EOS, PAD
 from nmt_jax.decoding.protocol import Hypotheses, Step
+from nmt_jax.decoding.refilling import refilling_loop
 from nmt_jax.decoding.sampling import in_two_draws, sample
 from nmt_jax.inference import model_step, start_search
 from nmt_jax.models import Model
@@ -29,6 +30,7 @@ from nmt_jax.training.objectives.rewards import reward_of
 from nmt_jax.training.objectives.samples import Samples, sample_log_probs
 
 _SLACK = 2  # Tokens that a sample may add to its share of the reference's length.
+_CPU_ROWS = 200  # Samples that a CPU advances at once. A sentence that ends gives way to the next.
 
 
 class RewardedBatch(NamedTuple):
@@ -60,7 +62,7 @@ class MixedObjective:
         ratio = self.config.sample_length_ratio
         caps = [0] + [math.ceil(ratio * n) + _SLACK for n in range(1, batch.target.shape[1] + 1)]
 
-        def one_sentence(encoded: PyTree, reference_length: Array, row: Array) -> Samples:
+        def one_sentence(loop: Any, encoded: PyTree, length: Array, row: Array) -> Samples:
             memory, state = encoded
             drawn = self._draw(
                 model_step(self.model, variables, memory),
@@ -69,12 +71,20 @@ class MixedObjective:
                 bos_id=BOS,
                 eos_id=EOS,
                 max_length=caps[-1],
-                length_cap=jnp.array(caps)[reference_length],
+                length_cap=jnp.array(caps)[length],
+                while_loop=loop,
             )
             return Samples(drawn.tokens, drawn.lengths)
 
+        def all_with(loop: Any) -> Samples:
+            lengths = jnp.sum(batch.target != PAD, axis=1)
+            return jax.vmap(functools.partial(one_sentence, loop))(encoded, lengths, rows)
+
         encoded = start_search(self.model, variables, batch.source, caps[-1])
-        return jax.vmap(one_sentence)(encoded, jnp.sum(batch.target != PAD, axis=1), rows)
+        refilling = functools.partial(refilling_loop, places=-(-_CPU_ROWS // self.config.samples))
+        return jax.lax.platform_dependent(
+            cpu=lambda: all_with(refilling), default=lambda: all_with(jax.lax.while_loop)
+        )
 
     def _draw(self, step: Step, state: PyTree, key: PRNGKeyArray, **limits: Any) -> Hypotheses:
         return sample(step, state, key, samples=self.config.samples, draw=in_two_draws, **limits)

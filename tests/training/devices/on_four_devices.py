@@ -20,7 +20,7 @@ from tests.training.devices.test_data_parallel import (
     plain_update,
     update,
 )
-from tests.training.objectives.test_reinforcement import mixed_update
+from tests.training.objectives.test_reinforcement import in_turns, mixed_update
 
 
 def check_matrices_are_shared_out(devices):
@@ -56,6 +56,7 @@ if __name__ == "__main__":
     (samples, expected), spread = mixed_update(devices=one), mixed_update(micro_batches=2)
     jax.tree.map(np.testing.assert_array_equal, spread[0], samples)
     assert_same_update(spread[1], expected)
+    assert_same_update(in_turns(devices=four[:2], micro_batches=2)[0], expected)
 
     check_matrices_are_shared_out(four)
     same = functools.partial(np.testing.assert_allclose, atol=1e-5)

@@ -25,10 +25,12 @@ from nmt_jax.training import (
     train,
 )
 from nmt_jax.training.devices.data_parallel import DataParallel
+from nmt_jax.training.devices.turns import TakingTurns
+from nmt_jax.training.objectives import reinforcement
 from nmt_jax.training.objectives.rewards import reward_of, word_gleu
 from nmt_jax.training.revisions import REVISIONS
 from tests.tiny import random_weights, write_corpus
-from tests.training.devices.test_data_parallel import SGD
+from tests.training.devices.test_data_parallel import SGD, assert_same_update
 from tests.training.test_runs import script_dev
 from tests.training.watching import assert_identical, metrics, state_at
 
@@ -109,16 +111,42 @@ def test_equal_rewards_leave_alpha_times_the_likelihood(drawn):
     )
 
 
+PADDED = make_batch([[4], SOURCE, [5], [5, 4]], [[4, 5, 4], [5], [4], [5, 5]], 5, (3, 4))
+WITH_LIKELIHOOD = CONFIG.update({"alpha": 0.1})
+
+
 def mixed_update(**options):
     """Its samples and new weights, for a batch with a row of padding."""
-    objective = MixedObjective(MODEL, WORDS, config=CONFIG.update({"alpha": 0.1}))
+    objective = MixedObjective(MODEL, WORDS, config=WITH_LIKELIHOOD)
     strategy = DataParallel(objective, SGD, seed=0, **options)
-    batch = make_batch([[4], SOURCE, [5], [5, 4]], [[4, 5, 4], [5], [4], [5, 5]], 5, (3, 4))
     state = strategy.place(SGD.init(weights()))
-    samples = strategy.map(objective.sample)(state.variables, batch, 7)
-    state, sums = strategy.step(state, objective.reward(batch, samples), 7, 1.0, False)
+    samples = strategy.map(objective.sample)(state.variables, PADDED, 7)
+    state, sums = strategy.step(state, objective.reward(PADDED, samples), 7, 1.0, False)
     assert sums["sentences"] == 4 and sums["reward"] > 0 and not samples.lengths[4].any()
     return samples, state.variables
+
+
+def in_turns(**options):
+    """The new weights of `mixed_update`, and the order in which the host started each job."""
+    objective = MixedObjective(MODEL, WORDS, config=WITH_LIKELIHOOD)
+    strategy, order = TakingTurns(objective, SGD, seed=0, **options), []
+
+    def noted(name, job):
+        return lambda *arguments: order.append(name) or job(*arguments)
+
+    for name in ("sample", "reward", "gradient"):
+        setattr(strategy, f"_{name}", noted(name, getattr(strategy, f"_{name}")))
+    state = strategy.place(SGD.init(weights()))
+    state, _ = strategy.step(state, strategy.prepare(state.variables, PADDED, 7), 7, 1.0, False)
+    return state.variables, order
+
+
+def test_the_devices_have_work_during_each_reward_and_the_update_is_the_same(monkeypatch):
+    expected = mixed_update()[1]
+    monkeypatch.setattr(reinforcement, "_CPU_ROWS", 4)  # Two places for each turn's three rows.
+    variables, order = in_turns(micro_batches=2)
+    assert order == ["sample", "sample", "reward", "gradient", "reward", "gradient"]
+    assert_same_update(variables, expected)
 
 
 def test_the_default_reward_reads_words_symbols_and_chinese_characters():
