@@ -25,7 +25,7 @@ _add = jax.jit(optax.tree.add, donate_argnums=0)
 
 
 class TakingTurns(DataParallel):
-    """Its `step` takes what `prepare` returns, or a batch that is already rewarded."""
+    """Its `step` takes what `prepare` returns. `trace` also takes a plan's blank batch, whole."""
 
     def __init__(self, objective: Any, optimizer: Optimizer, **options: Any) -> None:
         super().__init__(objective, optimizer, **options)
@@ -44,8 +44,6 @@ class TakingTurns(DataParallel):
         return jax.tree.map(lambda x: np.reshape(x, rows.shape + x.shape[1:]), rewarded), rows
 
     def _sums(self, variables: Variables, batch: PyTree, seeds: np.ndarray) -> PyTree:
-        if not isinstance(batch, Iterator):
-            return super()._sums(variables, batch, seeds)
         sums = (self._gradient(variables, self._spread(turn), seeds) for turn in batch)
         return functools.reduce(_add, sums)
 
