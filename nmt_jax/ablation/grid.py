@@ -19,6 +19,7 @@ from nmt_jax.errors import UserError
 from nmt_jax.models.weights import check_network
 from nmt_jax.training import RunConfig
 from nmt_jax.training.batches import corpus_digests
+from nmt_jax.training.config import AVERAGE
 
 Arm = RunConfig | Mapping[str, Any]
 """A whole run, or the settings that it changes in the study's."""
@@ -90,7 +91,8 @@ def make_cells(
 ) -> list[Cell]:
     """Each arm with each combination, the last setting changing fastest, from the baseline on.
 
-    An unset precision becomes that of `platform`, so that all seeds of a cell have the same.
+    An unset precision becomes that of `platform`, so that all seeds of a cell have the same. An
+    unset moving average is none, so that it does not change along with a corpus or a schedule.
     """
     arms = {as_text(name): arm for name, arm in (arms or {}).items()}
     grid = {ARM: list(arms), **vary} if arms else vary
@@ -214,6 +216,7 @@ def _make_cell(
     config = config.with_absolute_paths().update(origin)
     precision = config.train.precision_on(platform)
     config = config.update({"train.score_test": False, "train.precision": precision})
+    config = config.update({AVERAGE: config.optimizer.moving_average or 0.0})
     config.check()
     check_network(config.model)
     splits = splits_of(
@@ -223,6 +226,8 @@ def _make_cell(
     search = {name: settings.pop(name) for name in list(settings) if name.startswith("decode.")}
     search |= _changed(use.flatten(), Use)
     del settings["train.seed"]
+    if not settings[AVERAGE]:  # As in a study from before that setting.
+        del settings[AVERAGE]
     settings |= corpus_digests(config, splits)
     if start:
         settings["train.init_from"] = _changed(start.training, RunConfig)

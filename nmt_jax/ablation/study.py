@@ -28,7 +28,7 @@ from nmt_jax.locks import exclusive
 from nmt_jax.registry import user_modules
 from nmt_jax.training import RunConfig, train
 from nmt_jax.training.batches import encode_parts
-from nmt_jax.training.config import TrainConfig
+from nmt_jax.training.config import AVERAGE, TrainConfig
 from nmt_jax.training.start import first_start
 from nmt_jax.training.step import make_optimizer, shared_steps
 from nmt_jax.training.storage.workdir import LOG_SUFFIXES, Workdir
@@ -177,7 +177,7 @@ class Study:
 
     def _claim_folders(self) -> list[Location]:
         """Runs are found by what was trained, so a grid can grow or change its order."""
-        runs, defaults = self._path / "runs", _defaults()
+        runs, defaults = self._path / "runs", _defaults() | {AVERAGE: 0}
         runs.mkdir(parents=True, exist_ok=True)
         with exclusive(runs / ".lock"):
             cells = (x for x in contents(runs) if (x / _IDENTITY).is_file())

@@ -18,6 +18,7 @@ from nmt_jax.training.objectives.rewards import REWARDS
 from nmt_jax.training.updates.optimizers import OPTIMIZERS, OptimizerConfig
 from nmt_jax.training.updates.schedules import ScheduleConfig
 
+AVERAGE = "optimizer.moving_average"
 HORIZON_FLAGS = "--train.max_steps, --train.max_epochs or --schedule.steps"
 
 

@@ -23,7 +23,7 @@ from nmt_jax.models import Model, ModelConfig, initialize
 from nmt_jax.models.layers.quantization import FIRST_DELTA
 from nmt_jax.models.weights import check_network, expected_weights, parameter_count
 from nmt_jax.training.batches import audit_parts, corpus_digests, make_batches
-from nmt_jax.training.config import HORIZON_FLAGS, RunConfig
+from nmt_jax.training.config import AVERAGE, HORIZON_FLAGS, RunConfig
 from nmt_jax.training.devices.usage import check_state_fits
 from nmt_jax.training.loop import Loop, last_step
 from nmt_jax.training.revisions import REVISIONS, as_it_began
@@ -38,6 +38,8 @@ from nmt_jax.training.vocabulary import check_marks, grown, with_dictionary, wit
 from nmt_jax.training.word_vectors import with_word_vectors
 
 logger = logging.getLogger(__name__)
+
+_LARGE_CORPUS = 100_000  # Pairs. On so many, patience keeps the rate high, and the weights noisy.
 
 
 def prepare_loop(
@@ -108,6 +110,8 @@ def _log_weights(model: Model, optimizer: Optimizer, steps_per_epoch: int) -> No
     if optimizer.config.kind == "muon":
         sizes = jax.tree.map(lambda r, x: x.size * (r.kind == "matrix"), optimizer.roles, params)
         logger.info("Muon takes %s of them, and Adam the rest.", f"{sum(jax.tree.leaves(sizes)):,}")
+    if decay := optimizer.config.moving_average:
+        logger.info("A moving average of them is scored and saved (--%s=%s).", AVERAGE, decay)
     if optimizer.frozen:
         logger.info("%s", describe_frozen(optimizer.frozen, params))
 
@@ -116,6 +120,9 @@ def first_start(
     config: RunConfig, splits: Splits[Corpus], workdir: Workdir
 ) -> tuple[RunConfig, Tokenizers, Bundle | None]:
     """A new run's settings and tokenizers, and the model that it starts from, if any."""
+    pairs = len(splits.train) if splits else 0  # A plan may have no corpus.
+    is_noisy = config.schedule.kind == "patience" and pairs >= _LARGE_CORPUS
+    config = _with_average(config, 0.999 if is_noisy else 0.0)
     origin = _load_origin(config.train.init_from, workdir) if config.train.init_from else None
     has_bound = origin and origin.config.model.clipping
     if config.model.clipping and not (config.has_horizon or has_bound):
@@ -130,7 +137,12 @@ def first_start(
     return config, with_marks(tokenizers, splits), None
 
 
+def _with_average(config: RunConfig, decay: float | None) -> RunConfig:
+    return config.update({AVERAGE: decay}) if config.optimizer.moving_average is None else config
+
+
 def _check_resume(config: RunConfig, corpus: dict[str, str], earlier: Record) -> RunConfig:
+    config = _with_average(config, earlier.config.optimizer.moving_average)
     config = as_it_began(config, earlier.config, earlier.progress.revisions_known)
     if earlier.config.train.init_from:
         config = _with_network(config, earlier.config.model, earlier.config.tokenizer)

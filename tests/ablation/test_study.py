@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import shutil
 import statistics
@@ -88,6 +89,16 @@ def test_other_settings_or_other_pairs_are_other_runs(copy, tmp_path):
     assert not Study(config.update(write_corpus(tmp_path)), folder, RATES, seeds=2).commands()
     for change in (write_corpus(tmp_path, size=41), {"train.max_steps": 7}):
         assert len(Study(config.update(change), folder, RATES, seeds=2).commands()) == 4
+
+
+def test_a_study_has_no_moving_average_unless_it_asks(copy):
+    config, folder = copy
+    for path in folder.glob("runs/*/cell.json"):  # Some releases wrote its 0 down.
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"optimizer.moving_average": 0}))
+    vary = RATES | {"optimizer.moving_average": ["", 0, 0.9]}
+    commands = Study(config, folder, vary, seeds=3).commands()
+    decays = [re.search(r" --optimizer.moving_average=(\S*)", line)[1] for line in commands]
+    assert sorted(decays) == ["0.0"] * 2 + ["0.9"] * 6
 
 
 def test_a_decoding_flag_trains_nothing_and_test_is_read_on_request(copy, monkeypatch):

@@ -10,6 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 from experiments import train as command
 from nmt_jax import Translator, UserError
 from nmt_jax.bundle import Bundle
+from nmt_jax.data import load_splits
 from nmt_jax.data.text import read_lines
 from nmt_jax.evaluation import evaluate
 from nmt_jax.inference import runner as inference
@@ -126,6 +127,38 @@ def test_a_resume_refuses_changes_but_allows_limits(tmp_path):
     assert Bundle.load(workdir).config.decode.length_penalty == 1
     out_of_time = config.update({"train.max_steps": 99, "train.max_minutes": 1e-4})
     assert train(out_of_time, workdir)["steps"] == 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "large", "decay"),
+    [
+        ({}, 40, 0.999),
+        ({}, 41, 0),
+        ({"optimizer.moving_average": 0}, 40, 0),
+        ({"optimizer.moving_average": 0.9}, 41, 0.9),
+        ({"schedule.kind": "linear"}, 40, 0),
+    ],
+)
+def test_patience_on_a_large_corpus_averages_unless_told_otherwise(
+    changes, large, decay, tmp_path, monkeypatch
+):
+    config = tiny_run(tmp_path, {"schedule.kind": "patience"} | changes)
+    monkeypatch.setattr(start, "_LARGE_CORPUS", large)
+    used, _, _ = start.first_start(config, load_splits(config.data), Workdir(tmp_path / "run"))
+    assert used.optimizer.moving_average == decay
+
+
+def test_a_resume_keeps_the_average_that_its_run_began_with(tmp_path, monkeypatch):
+    config = bag_run(tmp_path, {"schedule.kind": "patience", "train.max_steps": 1})
+    train(config, tmp_path / "plain")
+    with monkeypatch.context() as large:
+        large.setattr(start, "_LARGE_CORPUS", 1)
+        train(config, tmp_path / "averaged")
+        train(config.update({"train.max_steps": 2}), tmp_path / "plain")
+    train(config.update({"train.max_steps": 2}), tmp_path / "averaged")
+    assert not hasattr(state_at(tmp_path / "plain", 2).optimizer, "updates")
+    assert state_at(tmp_path / "averaged", 2).optimizer.updates == 2
+    assert "--optimizer.moving_average=0.999\n" in (tmp_path / "averaged/flags.cfg").read_text()
 
 
 def test_a_run_outlives_a_change_to_its_recipe(tmp_path, monkeypatch, caplog):

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from nmt_jax.bundle import model_for
 from nmt_jax.data import Tokenizers
 from nmt_jax.models import Role, weight_roles
-from nmt_jax.training.config import RunConfig
+from nmt_jax.training.config import AVERAGE, RunConfig
 from nmt_jax.training.updates.schedules import Plateau
 
 
@@ -74,7 +74,7 @@ class Record:
         files = {name: base64.b64decode(x) for name, x in saved["tokenizer_files"].items()}
         progress = saved["progress"] | {"plateau": Plateau(**saved["progress"]["plateau"])}
         return cls(
-            RunConfig().update(saved["settings"]),
+            RunConfig().update({AVERAGE: 0.0} | saved["settings"]),  # Older runs lack it.
             saved["corpus"],
             Tokenizers.from_files(saved["tokenizer"], files),
             Progress(**progress),

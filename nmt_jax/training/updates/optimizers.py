@@ -42,9 +42,10 @@ class OptimizerConfig(Settings):
     weight_decay: float = setting(
         0.0, "Decoupled, as in AdamW. It spares normalisations, and SGD has none.", at_least=0
     )
-    moving_average: float = setting(
-        0.0,
-        "Score and save a moving average of the weights, with this decay for each step.",
+    moving_average: float | None = setting(
+        None,
+        "Score and save a moving average of the weights, with this decay for each step. "
+        "Unset: 0.999 for the patience schedule on 100,000 pairs or more, and otherwise none.",
         at_least=0,
         below=1,
     )
